@@ -1,0 +1,3 @@
+from navgpt_lite.cli import main
+
+raise SystemExit(main())

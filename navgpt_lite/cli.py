@@ -1,0 +1,61 @@
+"""`navgpt-lite NAME`: finds the command, runs it, and turns a user's mistake into a message.
+
+A command is a module with a docstring, `add_arguments(parser)` and `run(args)`. It imports
+heavy libraries inside `run`, so that `--help` is instant.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+
+from navgpt_lite.errors import UserError
+
+COMMANDS = {
+    "build": "cut imagery and its roads into a dataset of captioned tiles",
+    "train": "train an adapter from a recipe",
+    "evaluate": "score a model on a dataset",
+    "predict": "map the roads of images",
+    "score": "compare two road files",
+    "chat": "talk with a model about tiles",
+    "merge": "fold an adapter and its base models into one folder",
+    "push": "upload a model to the Hugging Face Hub",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="navgpt-lite", description="Roads from aerial imagery.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = argv[0] if argv and argv[0] in COMMANDS else parser.parse_args(argv).command
+    return run_command(name, argv[1:])
+
+
+def run_command(name: str, argv: list[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    command = importlib.import_module(f"navgpt_lite.{name}")
+    parser = argparse.ArgumentParser(
+        prog=f"navgpt-lite {name}",
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    command.add_arguments(parser)
+    args = parser.parse_intermixed_args(argv)
+
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log, handler = logging.getLogger("navgpt_lite"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        command.run(args)
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0

@@ -1,0 +1,1 @@
+"""The frozen encoder and language model, the two heads, and their files. Imports no GDAL."""

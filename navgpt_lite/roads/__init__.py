@@ -1,0 +1,1 @@
+"""Road geometry, captions, stitching, metrics and drawing. Imports neither torch nor GDAL."""

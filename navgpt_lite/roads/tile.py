@@ -1,0 +1,43 @@
+"""The values that every layer shares: roads, what a tile is, and a model's answer about one.
+
+Pixel coordinates are continuous, x right and y down from the image's top-left corner.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Road = NDArray[np.float64]  # (vertices, 2), at least two vertices
+Roads = list[Road]
+Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
+
+
+@dataclass(frozen=True)
+class TileSpec:
+    """How imagery becomes a square RGB tile. A dataset records it and its adapters inherit it."""
+
+    size_px: int = 224
+    resolution_m: float | None = None  # None: the imagery had no georeferencing
+    bands: tuple[int, ...] | None = None  # from 1; None: as each file declares
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A model's answer for one tile, in that tile's pixels."""
+
+    caption: str
+    roads: Roads
+    confidence: list[float]  # one for each road, from 0 to 1
+    complete: bool = True  # False: the token budget ran out before the model had finished
+
+
+class Drawer(Protocol):
+    """Whatever answers tiles with roads."""
+
+    @property
+    def tile(self) -> TileSpec: ...
+
+    def draw(self, images: Sequence[Pixels]) -> list[Drawing]: ...

@@ -1,0 +1,32 @@
+"""What people see while work runs. All of it goes to standard error, and text is never markup."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich import progress
+from rich.console import Console
+
+T = TypeVar("T")
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+log = logging.getLogger("navgpt_lite")
+
+
+def progress_bar() -> progress.Progress:
+    """Return a bar with a count and the time left. It is drawn only on a terminal."""
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+
+
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """Yield `items` under a progress bar."""
+    with progress_bar() as bar:
+        yield from bar.track(items, total=total, description=description)
