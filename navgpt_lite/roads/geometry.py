@@ -1,0 +1,151 @@
+"""Exact operations on roads. Roads meet where they share a vertex, and nowhere else."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from navgpt_lite.roads.tile import Road, Roads
+
+Box = tuple[float, float, float, float]  # x0, y0, x1, y1
+Point = tuple[float, float]
+Segments = NDArray[np.float64]  # (segments, 2 ends, 2)
+
+CAPTION_TOLERANCE_PX = 1.5  # above the staircase of a line traced from pixels
+
+
+def length(road: Road) -> float:
+    return float(np.hypot(*(road[1:] - road[:-1]).T).sum())
+
+
+def ends(road: Road) -> tuple[Point, Point]:
+    return (road.item(0, 0), road.item(0, 1)), (road.item(-1, 0), road.item(-1, 1))
+
+
+def degrees(roads: Roads) -> Counter[Point]:
+    """Count the road ends at each node of roads that are split at junctions."""
+    return Counter(end for road in roads for end in ends(road))
+
+
+def to_lines(roads: Roads) -> NDArray[np.object_]:
+    """Return one shapely LineString for each road."""
+    if not roads:
+        return np.empty(0, object)
+    owners = np.repeat(np.arange(len(roads)), [len(road) for road in roads])
+    return shapely.linestrings(np.concatenate(roads), indices=owners)
+
+
+def from_lines(lines: shapely.Geometry | Sequence[shapely.Geometry] | NDArray[np.object_]) -> Roads:
+    """Return one road for each part of shapely lines."""
+    points, owners = shapely.get_coordinates(shapely.get_parts(lines), return_index=True)
+    return np.split(points, np.flatnonzero(np.diff(owners)) + 1) if len(points) else []
+
+
+def to_segments(roads: Roads) -> tuple[Segments, NDArray[np.intp]]:
+    """Return the segments of non-zero length, in order, and the index of the road of each."""
+    points = np.concatenate([np.empty((0, 2)), *roads])
+    owners = np.repeat(np.arange(len(roads)), [len(road) for road in roads])
+    real = (owners[1:] == owners[:-1]) & (points[1:] != points[:-1]).any(axis=1)
+    return np.stack([points[:-1], points[1:]], axis=1)[real], owners[1:][real]
+
+
+def from_segments(segments: Segments) -> Roads:
+    """Chain segments into roads that run from junction to junction, dropping repeats."""
+    # As complex numbers, points sort and compare in one step. Adding zero turns -0.0 into 0.0.
+    pairs = np.sort(segments[..., 0] + 1j * segments[..., 1] + 0.0, axis=1)
+    pairs = pairs[np.lexsort(pairs.T)]
+    keep = pairs[:, 0] != pairs[:, 1]
+    keep[1:] &= (pairs[1:] != pairs[:-1]).any(axis=1)
+    if not keep.any():
+        return []
+    lines = shapely.linestrings(pairs[keep].real, pairs[keep].imag)
+    return from_lines(shapely.line_merge(shapely.multilinestrings(lines)))
+
+
+def split_at_junctions(roads: Roads) -> Roads:
+    """Return the same network as roads that end at junctions and dead ends, and only there.
+
+    Roads that cross without a shared vertex, as at a bridge, stay apart.
+    """
+    return from_segments(to_segments(roads)[0])
+
+
+def clip(roads: Roads, box: Box) -> Roads:
+    """Return the parts of `roads` inside `box`, border included, in unchanged coordinates.
+
+    A road that leaves the box and comes back becomes two roads.
+    """
+    segments, owners = to_segments(roads)
+    low, high = np.array(box[:2], float), np.array(box[2:], float)
+    near = ((segments.max(axis=1) >= low) & (segments.min(axis=1) <= high)).all(axis=1)
+    segments, owners = segments[near], owners[near]
+    start, step = segments[:, 0], segments[:, 1] - segments[:, 0]
+    with np.errstate(all="ignore"):
+        sides = np.sort([(low - start) / step, (high - start) / step], axis=0)
+    enter = np.where(step == 0, 0, sides[0]).max(axis=1, initial=0)
+    leave = np.where(step == 0, 1, sides[1]).min(axis=1, initial=1)
+    inside = enter < leave
+    shares = np.stack([enter, leave], axis=1)[inside, :, None]
+    segments, owners = segments[inside], owners[inside]
+    # Written so that an uncut end keeps its every bit, and junctions stay shared.
+    cut = (segments[:, :1] * (1 - shares) + segments[:, 1:] * shares).clip(low, high)
+    breaks = (owners[1:] != owners[:-1]) | (cut[1:, 0] != cut[:-1, 1]).any(axis=1)
+    runs = np.split(cut, np.flatnonzero(breaks) + 1) if len(cut) else []
+    parts = [np.concatenate([run[:1, 0], run[:, 1]]) for run in runs]
+    return [part for part in parts if (part != part[0]).any()]
+
+
+def simplify(roads: Roads, tolerance_px: float) -> Roads:
+    """Drop vertices within the tolerance of a straight line. Each road keeps its two ends.
+
+    Split at junctions first: a junction in the middle of a road is a vertex like any other.
+    """
+    # GEOS may move the first vertex of a closed line, so a loop is simplified as two halves.
+    halves = [_halves(road) if _is_loop(road) else [road] for road in roads]
+    lines = to_lines([half for road in halves for half in road])
+    simple = iter(from_lines(shapely.simplify(lines, tolerance_px, preserve_topology=False)))
+    return [
+        np.concatenate([next(simple), next(simple)[1:]]) if len(road) == 2 else next(simple)
+        for road in halves
+    ]
+
+
+def canonical(roads: Roads, size_px: int) -> Roads:
+    """Return a tile's roads in the one form that captions hold.
+
+    They are split at junctions, simplified, and rounded into 0..size_px-1. Each runs from its
+    upper end, and they are sorted top to bottom, then left to right.
+    """
+    roads = _ordered(split_at_junctions(roads))
+    while True:  # rounding can join roads or straighten them, so repeat until nothing changes
+        simple = simplify(roads, CAPTION_TOLERANCE_PX)
+        result = _ordered(split_at_junctions([r.round().clip(0, size_px - 1) for r in simple]))
+        if len(result) == len(roads) and all(map(np.array_equal, result, roads)):
+            return result
+        roads = result
+
+
+def _is_loop(road: Road) -> bool:
+    return len(road) > 2 and len(set(ends(road))) == 1
+
+
+def _halves(loop: Road) -> Roads:
+    farthest = 1 + np.hypot(*(loop[1:-1] - loop[0]).T).argmax()
+    return [loop[: farthest + 1], loop[farthest:]]
+
+
+def _reading_order(road: Road) -> list[list[float]]:
+    return road[:, ::-1].tolist()
+
+
+def _ordered(roads: Roads) -> Roads:
+    degree = degrees(roads)
+    turned = []
+    for road in roads:
+        if _is_loop(road) and degree[ends(road)[0]] == 2:  # a lone ring starts at its top
+            top = np.lexsort(road[:-1].T)[0]
+            road = np.concatenate([road[top:-1], road[: top + 1]])
+        turned.append(min(road, road[::-1], key=_reading_order).copy())
+    return sorted(turned, key=_reading_order)

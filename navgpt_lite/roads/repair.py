@@ -1,0 +1,176 @@
+"""Turns lines that nearly meet into a network whose roads share their nodes exactly."""
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial import KDTree
+
+from navgpt_lite.roads.geometry import (
+    Segments,
+    degrees,
+    ends,
+    from_lines,
+    from_segments,
+    length,
+    simplify,
+    split_at_junctions,
+    to_lines,
+    to_segments,
+)
+from navgpt_lite.roads.tile import Roads
+
+PARALLEL_COSINE = 0.85  # two lines within about 30 degrees may be one road
+DOUBLE_SHARE = 0.6  # of the snapping distance: parallel lines nearer than this are one road
+EXACT_PX = 1e-6
+
+
+def connect(roads: Roads, snap_px: float) -> Roads:
+    """Return freely drawn strokes as a network, split at its junctions.
+
+    A stretch that repeats an earlier one is dropped, crossings become junctions, an end that
+    overshoots a road by less than `snap_px` is trimmed, and one that stops short is extended.
+    """
+    roads = simplify(_drop_doubles(roads, DOUBLE_SHARE * snap_px), EXACT_PX)
+    roads = drop_spurs(_join_crossings(roads), snap_px)
+    roads = _join_crossings(join_loose_ends(roads, snap_px))
+    return drop_stubs(merge_junctions(roads, snap_px / 2), snap_px)
+
+
+def drop_spurs(roads: Roads, shortest_px: float) -> Roads:
+    """Drop the short dead ends that branch from a junction."""
+    degree = degrees(roads)
+    kept = [
+        road
+        for road in roads
+        if sum(degree[end] == 1 for end in ends(road)) != 1 or length(road) >= shortest_px
+    ]
+    return split_at_junctions(kept) if len(kept) < len(roads) else roads
+
+
+def drop_stubs(roads: Roads, shortest_px: float) -> Roads:
+    """Drop short dead ends, then short roads that meet no other."""
+    roads = drop_spurs(roads, shortest_px)
+    degree = degrees(roads)
+    return [
+        road
+        for road in roads
+        if max(degree[end] for end in ends(road)) > 2 or length(road) >= shortest_px
+    ]
+
+
+def merge_junctions(roads: Roads, within_px: float) -> Roads:
+    """Make one junction, at their centre, of junctions that a short road links."""
+    degree = degrees(roads)
+    clusters = DisjointSet()
+    kept = []
+    for road in roads:
+        first, last = ends(road)
+        if min(degree[first], degree[last]) > 2 and length(road) < within_px:
+            clusters.add(first)
+            clusters.add(last)
+            clusters.merge(first, last)
+        else:
+            kept.append(road)
+    if len(kept) == len(roads):
+        return roads
+    centres = {n: np.mean(sorted(nodes), axis=0) for nodes in clusters.subsets() for n in nodes}
+    moved = [
+        np.vstack([centres.get(first, first), road[1:-1], centres.get(last, last)])
+        for road, (first, last) in zip(kept, map(ends, kept), strict=True)
+    ]
+    return split_at_junctions(moved)
+
+
+def join_loose_ends(roads: Roads, snap_px: float) -> Roads:
+    """Extend each dead end to the nearest road, reaching further ahead than to the side."""
+    degree = degrees(roads)
+    loose = [
+        (index, side)
+        for index, road in enumerate(roads)
+        for side, end in zip((0, -1), ends(road), strict=True)
+        if degree[end] == 1
+    ]
+    if not loose:
+        return roads
+    lines = to_lines(roads)
+    own = np.array([index for index, _ in loose])
+    tips = np.array([roads[index][side] for index, side in loose])
+    back_px = np.array([snap_px if side == 0 else -snap_px for _, side in loose])
+    behind = shapely.get_coordinates(shapely.line_interpolate_point(lines[own], back_px))
+    probes = shapely.points(tips + unit(tips - behind) * snap_px / 2)
+
+    segments, owners = to_segments(roads)
+    tip, target = shapely.STRtree(shapely.linestrings(segments)).query(probes, "dwithin", snap_px)
+    # An end may close a loop on its own road, but not on the stretch that leads up to it.
+    sizes = np.hypot(*(segments[:, 1] - segments[:, 0]).T)
+    along = np.concatenate([[0], sizes.cumsum()])
+    origin = along[np.searchsorted(owners, own + (back_px < 0))][tip]
+    apart_px = np.minimum(abs(along[target] - origin), abs(along[target + 1] - origin))
+    allowed = (owners[target] != own[tip]) | (apart_px > 4 * snap_px)
+    tip, target = tip[allowed], target[allowed]
+    feet = nearest_on(segments[target], tips[tip])
+    best = first_of_each(tip, np.hypot(*(feet - tips[tip]).T))
+    tip, target, feet = tip[best], target[best], feet[best]
+
+    # Two ends that reach for each other meet half way, which leaves no kink and no sliver.
+    links = np.stack([tips[tip], feet], axis=1)
+    pairs = KDTree(links.mean(axis=1)).query_pairs(snap_px, output_type="ndarray")
+    free = np.ones(len(tip), bool)
+    for a, b in pairs:
+        mutual = owners[target[a]] == own[tip[b]] and owners[target[b]] == own[tip[a]]
+        if mutual and free[a] and free[b]:
+            free[[a, b]] = False
+            middle = links[[a, b], 0].mean(axis=0)
+            for index, side in (loose[tip[a]], loose[tip[b]]):
+                segments[np.searchsorted(owners, index - side) + side, side] = middle
+    pieces = cut_segments(segments, target[free], feet[free])
+    return from_segments(np.concatenate([pieces, links[free]]))
+
+
+def unit(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
+    return vectors / np.maximum(np.hypot(*vectors.T), EXACT_PX)[:, None]
+
+
+def nearest_on(segments: Segments, points: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the point of each segment nearest to its point; at an end, exactly that end."""
+    start, step = segments[:, 0], segments[:, 1] - segments[:, 0]
+    share = (((points - start) * step).sum(axis=1) / (step**2).sum(axis=1)).round(6).clip(0, 1)
+    return start * (1 - share[:, None]) + segments[:, 1] * share[:, None]
+
+
+def first_of_each(groups: NDArray[np.intp], cost: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Return the index of the cheapest item of each group."""
+    order = np.lexsort([cost, groups])
+    return order[np.diff(groups[order], prepend=-1) != 0]
+
+
+def cut_segments(segments: Segments, which: NDArray[np.intp], at: NDArray[np.float64]) -> Segments:
+    """Cut the segments numbered `which` at the points `at`, which become vertices."""
+    numbers = np.arange(len(segments))
+    owners = np.concatenate([numbers, which, numbers])
+    points = np.concatenate([segments[:, 0], at, segments[:, 1]])
+    along = np.hypot(*(points - segments[owners, 0]).T)
+    along[len(points) - len(segments) :] = np.inf
+    order = np.lexsort([along, owners])
+    points, owners = points[order], owners[order]
+    return np.stack([points[:-1], points[1:]], axis=1)[owners[:-1] == owners[1:]]
+
+
+def _join_crossings(roads: Roads) -> Roads:
+    if not roads:
+        return []
+    return split_at_junctions(from_lines(shapely.union_all(to_lines(roads))))
+
+
+def _drop_doubles(roads: Roads, radius_px: float) -> Roads:
+    """Drop each stretch that runs beside an earlier one."""
+    lines = to_lines([road for road in roads if length(road) > EXACT_PX])
+    pieces, _ = to_segments(from_lines(shapely.segmentize(lines, radius_px)))
+    middles, steps = pieces.mean(axis=1), pieces[:, 1] - pieces[:, 0]
+    sizes, heading = np.hypot(*steps.T), unit(steps)
+    early, late = KDTree(middles).query_pairs(1.1 * radius_px, output_type="ndarray").T
+    parallel = abs((heading[early] * heading[late]).sum(axis=1)) > PARALLEL_COSINE
+    ahead_px = abs(((middles[late] - middles[early]) * heading[early]).sum(axis=1))
+    beside = ahead_px < sizes[early] / 2 + sizes[late] / 4
+    return from_segments(np.delete(pieces, late[parallel & beside], axis=0))
