@@ -1,0 +1,21 @@
+"""Where the model runs, and in what precision. Trained weights are float32 everywhere."""
+
+import torch
+
+FIRST_BF16_CAPABILITY = 8  # Ampere; a T4 or V100 only emulates bf16, slowly
+
+
+def pick_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def pick_dtype(device: torch.device) -> torch.dtype:
+    """Return the type of frozen weights and of matrix products: the fastest that is native."""
+    if device.type == "cuda":
+        recent = torch.cuda.get_device_capability(device)[0] >= FIRST_BF16_CAPABILITY
+        return torch.bfloat16 if recent else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)

@@ -1,0 +1,111 @@
+"""Models by folder or Hub id: which files are fetched, and what to do when that fails."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub.utils import disable_progress_bars, httpx
+
+from navgpt_lite.errors import UserError
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each one file, or shards and an index
+
+
+@dataclass(frozen=True)
+class Repo:
+    """A local folder, or one commit of a Hub repo whose files arrive in `folder` on demand."""
+
+    name: str
+    folder: Path
+    revision: str | None = None  # None: a local folder
+    listing: frozenset[str] = frozenset()  # the commit's files, fetched or not
+
+    @property
+    def pinned(self) -> str:
+        """A name that `open_repo` resolves to these same files, from any directory."""
+        return f"{self.name}@{self.revision}" if self.revision else str(self.folder)
+
+    def find(self, filename: str) -> Path | None:
+        """Return one of the repo's files, fetched if need be, or None if it has no such file."""
+        if Path(filename).is_absolute() or ".." in Path(filename).parts:
+            raise UserError(f"{self.name} refers to {filename!r}, which is outside its folder.")
+        path = self.folder / filename
+        if filename in self.listing and not path.is_file():
+            with explaining(self.name):
+                hf_hub_download(self.name, filename, revision=self.revision)
+        return path if path.is_file() else None
+
+    def file(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        raise UserError(f"{self.name} has no {filename}. Check that it is the model you meant.")
+
+    def json(self, filename: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.file(filename).read_text(encoding="utf-8-sig")))
+        except (ValueError, TypeError) as error:
+            raise UserError(
+                f"{filename} in {self.name} is damaged ({error}). Copy or download it again."
+            ) from error
+
+    def weights(self, prefixes: tuple[str, ...] = ("",)) -> list[Path]:
+        """Fetch and return only the weight files that hold a tensor with one of `prefixes`."""
+        for filename in WEIGHT_FILES:
+            if single := self.find(filename):
+                return [single]
+            if self.find(index := f"{filename}.index.json"):
+                shard_of = self.json(index).get("weight_map", {})
+                needed = {shard for key, shard in shard_of.items() if key.startswith(prefixes)}
+                return [self.file(shard) for shard in sorted(needed)]
+        return [self.file(WEIGHT_FILES[0])]
+
+
+def open_repo(name: str) -> Repo:
+    """Resolve a folder, `owner/name` or `owner/name@revision`, downloading none of its weights."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return Repo(name, folder.resolve())
+    repo_id, _, revision = name.partition("@")
+    with explaining(name), disable_progress_bars():
+        folder = Path(
+            snapshot_download(repo_id, revision=revision or None, allow_patterns="config.json")
+        )
+    try:
+        listing = frozenset(
+            file.path for file in get_cached_repo_tree(repo_id, revision=folder.name)
+        )
+    except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that another tool filled
+        listing = frozenset()
+    return Repo(repo_id, folder, folder.name, listing)
+
+
+@contextmanager
+def explaining(name: str) -> Iterator[None]:
+    """Turn the Hub client's errors about the repo `name` into what to do next."""
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise UserError(f"{name} is neither a folder nor a Hub id (owner/name).") from error
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise UserError(
+            f"{name} is neither a folder here nor a repo on the Hub. "
+            "Check the spelling; if the repo is private, run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise UserError(f"{name}: the Hub has no such revision. Check the part after @.") from error
+    except (
+        errors.LocalEntryNotFoundError,
+        errors.OfflineModeIsEnabled,
+        httpx.TransportError,
+    ) as error:
+        raise UserError(
+            f"{name} is not a folder here or whole in the cache, and the Hub cannot be reached. "
+            "Connect once, with HF_HUB_OFFLINE unset, to download it, or give a local folder."
+        ) from error

@@ -1,0 +1,187 @@
+"""The frozen causal language model, with optional LoRA, driven by embeddings."""
+
+import re
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    DynamicCache,
+    PreTrainedConfig,
+)
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model import device as hardware
+from navgpt_lite.model.hub import Repo, open_repo
+from navgpt_lite.model.prompts import Prompter, load_prompter
+from navgpt_lite.model.weights import load_pretrained, read_config
+from navgpt_lite.recipe import ModelRecipe
+
+LORA_SCALE = 2  # alpha / rank
+
+
+def _packed_attention(
+    module: nn.Module,
+    query: Tensor,  # (1, heads, tokens, head width), as are key and value
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    lengths: list[int] | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Attend within each packed sample. One masked product would cost the square of them all."""
+    if lengths is None or mask is None:
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    masks = [mask[..., a:b, a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
+    samples = zip(*(part.split(lengths, 2) for part in (query, key, value)), masks, strict=True)
+    return torch.cat([sdpa_attention_forward(module, *s, **options)[0] for s in samples], 1), None
+
+
+AttentionInterface.register("packed", _packed_attention)
+AttentionMaskInterface.register("packed", sdpa_mask)
+
+
+class LanguageModel(nn.Module):
+    """A transformers causal LM. Its only trained weights are LoRA's, in float32."""
+
+    def __init__(self, model: Any, prompter: Prompter, repo: Repo) -> None:
+        super().__init__()
+        self.model, self.prompter, self.repo = model, prompter, repo
+        self.tokenizer = prompter.tokenizer
+        self.stop_ids = prompter.stop_ids
+        self.width: int = model.config.hidden_size
+        self.context_tokens: int = model.config.max_position_embeddings
+
+    @property
+    def output_weight(self) -> Tensor:  # (vocabulary, width)
+        return self.model.get_output_embeddings().weight
+
+    @property
+    def device(self) -> torch.device:
+        return self.output_weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.output_weight.dtype
+
+    def embed(self, ids: Tensor | list[int]) -> Tensor:
+        ids = torch.as_tensor(ids, dtype=torch.long, device=self.device)
+        return self.model.get_input_embeddings()(ids)
+
+    def prompt_ids(self, question: str) -> list[int]:
+        return self.prompter.ids([question])
+
+    def read(self, embeds: Tensor, lengths: list[int]) -> Tensor:
+        """Return the hidden states (tokens, width) of samples laid end to end, each read alone."""
+        positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
+        # With no attention mask, transformers finds the samples from where positions restart.
+        return self.run(
+            embeds[None], position_ids=positions[None], use_cache=False, lengths=lengths
+        )[0]
+
+    def stream(self) -> "Stream":
+        return Stream(self)
+
+    def run(self, embeds: Tensor, **options: Any) -> Tensor:
+        # The residual stream of a model trained in bf16 can outgrow fp16.
+        embeds = embeds.to(torch.float32 if self.dtype == torch.float16 else self.dtype)
+        with hardware.autocast(self.device, self.dtype):
+            return self.model.base_model(inputs_embeds=embeds, **options).last_hidden_state
+
+    def checkpoint_activations(self) -> None:
+        """While training, keep only each layer's input and compute the rest twice."""
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+class Stream:
+    """Decoding state for rows that advance in step, so that none is ever padded."""
+
+    def __init__(self, lm: LanguageModel) -> None:
+        self.lm, self.cache = lm, DynamicCache()
+
+    def __call__(self, embeds: Tensor) -> Tensor:
+        """Read (rows, tokens, width) more, and return each row's last hidden state."""
+        return self.lm.run(embeds, cache=self.cache, use_cache=True)[:, -1]
+
+    def keep(self, rows: Tensor) -> None:
+        self.cache.batch_select_indices(rows.to(self.lm.device))
+
+
+def load_language_model(recipe: ModelRecipe, weights: bool = True) -> LanguageModel:
+    """Load the layers that `recipe` draws with. Without `weights`, shapes on the meta device."""
+    repo = open_repo(recipe.lm)
+    config = _first_layers(repo, recipe.lm_layers)
+    prompter = load_prompter(repo)
+    device = hardware.pick_device()
+    options = {"dtype": hardware.pick_dtype(device), "attn_implementation": "packed"}
+    if weights:
+        if recipe.four_bit:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=options["dtype"],
+            )
+
+        def is_deeper(key: str) -> bool:
+            layer = re.search(r"\.layers\.(\d+)\.", key)
+            return layer is not None and int(layer[1]) >= config.num_hidden_layers
+
+        model = load_pretrained(
+            AutoModelForCausalLM, repo, is_deeper, config=config, device_map=device, **options
+        )
+    else:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
+        model.requires_grad_(False)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Else bitsandbytes repacks the layer on its first use in eval mode, and no
+            # gradient passes through it again.
+            module.support_avx512bf16_for_cpu = False
+    if recipe.lora_rank and config.num_hidden_layers:
+        _attach_lora(model, recipe.lora_rank)
+    return LanguageModel(model, prompter, repo).eval()
+
+
+def _first_layers(repo: Repo, layers: int | None) -> PreTrainedConfig:
+    config = read_config(repo)
+    kinds = getattr(config, "layer_types", None) or []
+    if type(config) not in AutoModelForCausalLM._model_mapping or not (
+        hasattr(config, "rope_parameters") and set(kinds) <= {"full_attention", "sliding_attention"}
+    ):
+        raise UserError(
+            f"{repo.name} is a {config.model_type} model. "
+            "Set model.lm to a Llama-style causal language model, such as Vicuna, Qwen or SmolLM2."
+        )
+    if layers is not None:
+        if layers > config.num_hidden_layers:
+            raise UserError(
+                f"model.lm_layers is {layers}, but {repo.name} has {config.num_hidden_layers} "
+                "layers. Lower it, or leave it unset to use them all."
+            )
+        config.num_hidden_layers = layers
+        if kinds:
+            config.layer_types = kinds[:layers]
+    return config
+
+
+def _attach_lora(model: nn.Module, rank: int) -> None:
+    import peft
+
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=LORA_SCALE * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    peft.inject_adapter_in_model(config, model)
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.lora_A.float()
+            module.lora_B.float()
+            module.cast_input_dtype_enabled = False  # autocast would only cast it back

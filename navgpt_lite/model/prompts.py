@@ -1,0 +1,91 @@
+"""A language model's tokenizer, and the conversation format that it was tuned on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from transformers import AutoTokenizer
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.hub import Repo
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one will do
+TOKENIZER_EXTRAS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+
+# The system lines that each Vicuna was tuned with; they must match to the letter.
+VICUNA_SYSTEM = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions."
+)
+VICUNA_V0_SYSTEM = (
+    "A chat between a curious human and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the human's questions."
+)
+VICUNA_V0_STOP = "###"
+
+Style = Literal["template", "vicuna", "vicuna_v0"]
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Writes conversations in one model's format."""
+
+    tokenizer: Any
+    style: Style
+
+    def text(self, turns: Sequence[str]) -> str:
+        """Return the prompt for the next answer. `turns` alternate, and end with the user's."""
+        if self.style == "template":
+            roles = ("user", "assistant")
+            messages = [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
+            return self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        if self.style == "vicuna":
+            system = f"{VICUNA_SYSTEM} "
+            forms = ("USER: {} ASSISTANT:", " {}" + self.tokenizer.eos_token)
+        else:
+            system = VICUNA_V0_SYSTEM
+            forms = ("###Human: {}###Assistant:", " {}")
+        return system + "".join(forms[i % 2].format(turn) for i, turn in enumerate(turns))
+
+    def ids(self, turns: Sequence[str]) -> list[int]:
+        # A template writes its own BOS.
+        return self.tokenizer.encode(self.text(turns), add_special_tokens=self.style != "template")
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end an answer. The first is the one to teach."""
+        stops = [self.tokenizer.eos_token_id]
+        if self.style == "template":
+            # Some templates close a turn with a token of their own, such as <end_of_turn>.
+            _, _, closing = self.text(["?", "\0", "?"]).partition("\0")
+            first = self.tokenizer.encode(closing.lstrip(), add_special_tokens=False)[:1]
+            stops = [
+                token for token in first if token in self.tokenizer.added_tokens_decoder
+            ] + stops
+        return list(dict.fromkeys(stops))
+
+    @property
+    def stop_text(self) -> str | None:
+        """Text that also ends an answer of the untuned model."""
+        return VICUNA_V0_STOP if self.style == "vicuna_v0" else None
+
+
+def load_prompter(repo: Repo, style: Style | None = None) -> Prompter:
+    """Load the tokenizer alone. Its ids are the ones to trust, not the generation config's."""
+    if not any(repo.find(filename) for filename in TOKENIZER_FILES):
+        raise UserError(f"{repo.name} has no tokenizer. Check that model.lm is a language model.")
+    for filename in TOKENIZER_EXTRAS:
+        repo.find(filename)
+    tokenizer = AutoTokenizer.from_pretrained(repo.folder, trust_remote_code=False)
+    if style is None:
+        is_v0 = repo.name.lower().startswith("vision-cair/vicuna") or "-v0" in repo.name.lower()
+        style = "template" if tokenizer.chat_template else "vicuna_v0" if is_v0 else "vicuna"
+    return Prompter(tokenizer, style)
