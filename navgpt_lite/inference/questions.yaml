@@ -1,0 +1,429 @@
+# What the question reader learns from. To teach it a wording, add a line under its kind.
+# {name} stands for any of the words under `slots`.
+slots:
+  road: [road, road, road, road, street, street, highway, roadway, lane, route, motorway, track,
+    avenue, paved road, dirt road, freeway, path, road segment, drivable way, thoroughfare, rd]
+  roads: [roads, roads, roads, roads, streets, streets, highways, roadways, lanes, routes, tracks,
+    motorways, avenues, paved roads, paths, road segments, road networks, boulevards, main roads,
+    rds]
+  tile: [this image, the image, this tile, the tile, this picture, the photo, this area, the scene,
+    this aerial view, the satellite image, this one, this map, the frame, this shot, that patch]
+  see: [see, find, detect, spot, make out, identify, notice, recognise, pick up]
+  seen: [visible, present, shown, detected, found, in sight, pictured, to be seen]
+  before: [please, "ok,", "hi,", now, so, and, "quick question:", "just curious,", "next,",
+    "I was wondering,", "look closely,", "thanks. Now"]
+  after: [please, thanks, for me, if you can, "near the {things}", "next to the {thing}",
+    "among the {things}", "between the {things}", "by the {thing}", here, now, again, this time]
+  # With these in place of its roads, a wording of any kind becomes one of the kind `other`.
+  thing: [building, river, car, tree, dog, lake, house, person, doctor, god, cure, bridge, word,
+    train, airport, forest, problem, boat, cloud, field, school, planet, recipe, difference]
+  things: [buildings, rivers, cars, trees, cats, lakes, houses, people, countries, planets, days,
+    swimming pools, animals, words, colours, languages, roofs, boats, parameters, keys, stars]
+
+presence:
+  - Is there a {road}?
+  - Is there a {road} in {tile}?
+  - Is there any {road} here?
+  - Is there at least one {road}?
+  - Is there even a single {road} on {tile}?
+  - Are there {roads}?
+  - Are there any {roads} in {tile}?
+  - Are there no {roads} here?
+  - Are any {roads} {seen}?
+  - Are {roads} {seen} in {tile}?
+  - Is a {road} {seen}?
+  - Any {roads}?
+  - Any {road} here?
+  - Any sign of a {road}?
+  - Got any {roads}?
+  - "{road}?"
+  - "{road} or no {road}?"
+  - "{roads} here, yes or no?"
+  - "{road} present?"
+  - Do you {see} a {road}?
+  - Do you {see} any {roads} in {tile}?
+  - Did you {see} any {roads}?
+  - Can you {see} a {road}?
+  - Can you {see} any {roads} at all?
+  - Can a {road} be seen from above?
+  - Have you found a {road}?
+  - Does {tile} contain a {road}?
+  - Does {tile} have any {roads}?
+  - Does {tile} show a {road} or not?
+  - Does {tile} include {roads}?
+  - Does a {road} cross {tile}?
+  - Does any {road} pass through here?
+  - Does a {road} appear anywhere?
+  - Does it have {roads}?
+  - Do {roads} exist in {tile}?
+  - Has {tile} got a {road} in it?
+  - Is {tile} free of {roads}?
+  - Is {tile} empty of {roads}?
+  - Is {tile} served by a {road}?
+  - Is that a {road}?
+  - Is this a picture of a {road}?
+  - Am I looking at a {road}?
+  - Tell me if there is a {road}.
+  - Tell me whether {tile} has {roads}.
+  - Say whether you {see} {roads}.
+  - Check for {roads}.
+  - Check if a {road} is {seen}.
+  - Check whether any {road} goes through {tile}.
+  - Confirm there is a {road} in {tile}.
+  - Verify that {roads} are {seen}.
+  - Determine the presence or absence of {roads}.
+  - I wonder if there are {roads} around here.
+  - I want to know whether there's a {road}.
+  - There's a {road} here, right?
+  - No {roads} here, correct?
+  - There aren't any {roads}, are there?
+  - "True or false: {tile} has a {road}."
+  - Is there evidence of {roads}?
+  - Is there something that looks like a {road}?
+  - Anything resembling a {road} in {tile}?
+  - Would I come across a {road} here?
+  - Is there {road} access?
+  - Could I drive through {tile}?
+  - Can this spot be reached by car?
+  - Is there somewhere to drive?
+  - Is any of {tile} drivable?
+  - Is anything paved here?
+  - Might there be a {road} somewhere?
+  - Could there be {roads} hidden in {tile}?
+  - Do we have a {road}?
+  - Did the model {see} a {road}?
+  - Were any {roads} {seen}?
+  - Is it all {things}, or is there a {road} too?
+  - Is it possible to {see} a {road} from here?
+  - Any chance of a {road}?
+  - Are there any?
+  - Is there one here?
+  - Do you {see} any?
+
+count:
+  - How many {roads}?
+  - How many {roads} are there?
+  - How many {roads} are in {tile}?
+  - How many {roads} are {seen}?
+  - How many {roads} do you {see}?
+  - How many {roads} can you {see} in {tile}?
+  - How many {roads} does {tile} have?
+  - How many different {roads} cross {tile}?
+  - How many separate {roads} run through here?
+  - About how many {roads} would you say?
+  - Do you know how many {roads} there are?
+  - Tell me how many {roads} you found.
+  - There are how many {roads} here?
+  - If there are {roads}, how many?
+  - Count the {roads}.
+  - Count all the {roads} in {tile}.
+  - Count every {road} you {see}.
+  - Can you count the {roads}?
+  - Do a {road} count.
+  - "{road} count"
+  - What is the {road} count?
+  - Give me a count of the {roads}.
+  - Number of {roads}
+  - Number of {roads} in {tile}?
+  - No. of {roads}
+  - num {roads}
+  - What is the number of {roads} here?
+  - What number of {roads} is {seen}?
+  - What's the total number of {roads}?
+  - Give me the number of {roads}.
+  - Report the number of distinct {roads}.
+  - Put a number on the {roads}.
+  - Estimate the amount of {roads} in {tile}.
+  - What quantity of {roads} does {tile} contain?
+  - Quantify the {roads}.
+  - Total {roads}?
+  - "{roads} in total?"
+  - Add up the {roads}.
+  - Tally the {roads} in {tile}.
+  - Is there more than one {road}?
+  - Is there only one {road}?
+  - Is there just a single {road} or more?
+  - Are there two {roads} or three?
+  - Are there multiple {roads} in {tile}?
+  - Are there several {roads}?
+  - Are there many {roads} or few?
+  - Are there a lot of {roads}?
+  - Are there fewer than five {roads}?
+  - Does {tile} have more than 2 {roads}?
+  - One {road} or many?
+  - Is it a single {road}, or are there others?
+  - Would you mind counting the {roads}?
+  - Give a figure for how many {roads} appear.
+  - I need to know how many {roads} {tile} shows.
+  - What is the sum of all the {roads}?
+  - How many {roads} did the model {see}?
+  - How many?
+  - And how many are there?
+  - How many of them?
+  - How many do you {see}?
+  - How many in {tile}?
+  - How many did you find?
+  - How many exactly?
+  - Count them.
+  - count
+  - What's the count?
+  - More than one?
+  - How many in total?
+
+where:
+  - Where are the {roads}?
+  - Where is the {road}?
+  - Where's the {road} in {tile}?
+  - Where exactly are the {roads} located?
+  - Where do the {roads} go?
+  - Where does each {road} start and end?
+  - Where do you {see} {roads}?
+  - Where can I find a {road} in {tile}?
+  - Tell me where the {roads} lie.
+  - Can you show me where the {roads} are?
+  - Are there {roads}, and if so where?
+  - How many {roads} are there and where are they?
+  - Show me the {roads}.
+  - Show the {road} network.
+  - Display all {roads}.
+  - Draw the {roads}.
+  - Draw every {road} you {see} on {tile}.
+  - Could you draw the {roads}?
+  - Can you trace the {roads} in {tile}?
+  - Trace each {road}.
+  - Map the {roads}.
+  - Map out the {roads} in {tile}.
+  - Make a {road} map of {tile}.
+  - Mark the {roads} on {tile}.
+  - Highlight the {roads}.
+  - Outline the {roads}.
+  - Plot the {roads}.
+  - Locate the {roads}.
+  - Can you locate the {road}?
+  - Pinpoint each {road}.
+  - Point to the {road}.
+  - Find the {roads}.
+  - Find all the {roads} in {tile} and give their image coordinates.
+  - Detect the {roads} in {tile}.
+  - Identify the {roads}.
+  - Extract the {road} network from {tile}.
+  - Vectorize the {roads}.
+  - Digitize {roads} from {tile}.
+  - Segment the {roads}.
+  - Delineate the {roads}.
+  - Annotate the {roads}.
+  - Label the {roads} in {tile}.
+  - List the {roads}.
+  - List the vertices of each {road}.
+  - Enumerate the {roads} with their points.
+  - Give me the coordinates of the {roads}.
+  - Give the pixel coordinates of each {road}.
+  - Provide x, y points along the {roads}.
+  - Return the {roads} as polylines.
+  - Output the {road} centerlines.
+  - What are the coordinates of the {road}?
+  - What are the locations of the {roads}?
+  - What is the position of the {road}?
+  - What are the endpoints of the {roads}?
+  - What is the geometry of the {roads}?
+  - What shape are the {roads} in {tile}?
+  - What course does the {road} follow?
+  - What does the {road} network look like here?
+  - What {roads} do you {see}?
+  - Which {roads} are {seen}?
+  - Which way does the {road} run?
+  - Which pixels are {road}?
+  - Which side of {tile} is the {road} on?
+  - In what part of {tile} are the {roads}?
+  - In which direction do the {roads} go?
+  - How are the {roads} arranged?
+  - How do the {roads} run through {tile}?
+  - Describe the layout of the {roads}.
+  - Describe the {roads} in {tile}.
+  - I want the {road} coordinates.
+  - I'd like to see the {roads} drawn.
+  - "{road} coordinates"
+  - "{road} locations"
+  - "{road} coords"
+  - In which corner is the {road}?
+  - Can you mark each {road}?
+  - Indicate the {roads}.
+  - Visualize the {road} network.
+  - Render the {roads} on top of {tile}.
+  - Where did the model {see} {roads}?
+  - Where?
+  - Where are they?
+  - And where is it?
+  - Where exactly?
+  - Where do they go?
+  - Where are they in {tile}?
+  - Show me.
+  - Show them.
+  - Draw them.
+  - Trace it.
+  - List them.
+  - Map {tile}.
+  - Coordinates?
+  - Give me their coordinates.
+  - What are their positions?
+  - List the vertices.
+  - Give me the centerlines.
+  - What do you see in {tile}?
+  - What is in {tile}?
+  - Describe {tile}.
+
+other:
+  # About roads, but not those of the tile.
+  - What is a {road}?
+  - What is the difference between a {road} and a {road}?
+  - Define the word {road}.
+  - What does {road} mean?
+  - What are {roads} made of?
+  - What are {roads} for?
+  - What makes a good {road}?
+  - Why are {roads} important?
+  - Why do {roads} crack?
+  - Why is {road} extraction hard?
+  - Why did the chicken cross the {road}?
+  - How are {roads} built?
+  - How do engineers design {roads}?
+  - How do I repair a {road}?
+  - How much does it cost to build a {road}?
+  - How wide is a typical {road}?
+  - How long do {roads} last?
+  - How does {road} detection work?
+  - How many {roads} are there in France?
+  - How many miles of {roads} does the United States have?
+  - How many people die on {roads} each year?
+  - How many {roads} lead to Rome?
+  - Who invented {roads}?
+  - Who pays for {roads}?
+  - Who maintains the {roads} in a city?
+  - When was the first {road} built?
+  - What is the longest {road} in the world?
+  - Where is the oldest {road} in Europe?
+  - Where is Abbey Road?
+  - Where is Wall Street?
+  - Which country has the best {roads}?
+  - Which side of the road do they drive on in Japan?
+  - Are there {roads} in Antarctica?
+  - Is there a {road} from London to Paris?
+  - Are {roads} bad for wildlife?
+  - Is it safe to cycle on a {road}?
+  - What is the speed limit on a {road}?
+  - Tell me about Roman {roads}.
+  - Tell me the history of the Silk Road.
+  - Tell me a joke about {roads}.
+  - Write a poem about a {road}.
+  - Write a story about a road trip.
+  - Explain how {roads} affect the economy.
+  - Give me tips for driving on icy {roads}.
+  - Suggest a name for a new {road}.
+  # About the conversation.
+  - Hello
+  - Hi there!
+  - hey
+  - Good evening
+  - How are you?
+  - Thank you
+  - thanks a lot
+  - OK
+  - great, nice work
+  - Cool
+  - "Yes"
+  - "No"
+  - Bye
+  - Why?
+  - Really?
+  - Go on.
+  - Tell me more.
+  - Are you sure?
+  - That's wrong.
+  - I don't understand.
+  - Never mind.
+  - Who are you?
+  - What is your name?
+  - What can you do?
+  - Are you a robot?
+  - Is there anything else you can do?
+  - Do you have any advice?
+  - Do you see what I mean?
+  - Can you help me?
+  - Where are you from?
+  - Where were we?
+  - How old are you?
+  - How were you trained?
+  - How many questions have I asked?
+  - What was my first question?
+  - What did you just say?
+  - Summarize our conversation.
+  - Repeat your last answer in Spanish.
+  - Explain that more simply.
+  - What do those numbers mean?
+  - My name is Sam and I work on maps.
+  - I like {things}.
+  # About anything else.
+  - What is the capital of Peru?
+  - What is 12 times 7?
+  - What time is it?
+  - What's the weather like today?
+  - What is a {thing}?
+  - What is GeoJSON?
+  - What is a polyline?
+  - What is a pixel?
+  - What are latitude and longitude?
+  - What is remote sensing used for?
+  - What is the population of Canada?
+  - What is the number of bones in the body?
+  - What are the coordinates of Paris?
+  - What colour is the grass?
+  - What season was {tile} taken in?
+  - What should I cook tonight?
+  - Which is bigger, the sun or the moon?
+  - Which city is this?
+  - Who painted the Mona Lisa?
+  - Who took {tile}?
+  - When did the war end?
+  - Why is the sky blue?
+  - Where is Tokyo?
+  - Where is the Eiffel Tower?
+  - Where are the Andes?
+  - Where do penguins live?
+  - Where can I buy a drone?
+  - Where should I go on holiday?
+  - Where does coffee come from?
+  - How many days are in a year?
+  - How many metres are in a mile?
+  - How many people live in India?
+  - How many moons does Jupiter have?
+  - How many continents are there?
+  - How far away is the moon?
+  - How do satellites take pictures?
+  - How does GPS work?
+  - How do I convert pixels to map coordinates?
+  - Is there a cure for the common cold?
+  - Is there water on the moon?
+  - Is the earth round?
+  - Is it going to rain?
+  - Are there any good films on?
+  - Does Python have a switch statement?
+  - Do fish sleep?
+  - Can you speak French?
+  - Could you explain neural networks?
+  - Count to ten.
+  - Count the letters in banana.
+  - List three fruits.
+  - Name five rivers in Africa.
+  - Show me how to bake bread.
+  - Show me an example in Python.
+  - Give me a fun fact.
+  - Give me a number between 1 and 10.
+  - Find the square root of 81.
+  - Draw a conclusion from this.
+  - Describe a sunset.
+  - Write a function that sorts a list.
+  - Tell me a joke.
+  - Tell me about {things}.
+  - Translate this into Italian.
+  - Suggest a good novel.
+  - I need help with my homework.
