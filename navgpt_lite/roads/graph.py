@@ -66,11 +66,6 @@ class Network:
         spans = zip(cuts[:-1][is_new], cuts[1:][is_new], strict=True)
         return cls([vertices[start : stop + 1] for start, stop in spans])
 
-    def merged(self) -> "Network":
-        """Return the same roads with nodes only at junctions and dead ends."""
-        parts = shapely.get_parts(shapely.line_merge(shapely.MultiLineString(self.edges)))
-        return Network([shapely.get_coordinates(part) for part in parts])
-
     def spread(self, counts: Indices, shares: Indices, phase: float) -> Floats:
         """Return `counts` stations on each edge, the kth at (k + phase) / shares of its length."""
         edge = np.repeat(np.arange(len(counts)), counts)

@@ -11,6 +11,13 @@ from navgpt_lite.roads.tile import Roads
 from navgpt_lite.roads.topo import compare_walks
 
 LONGEST_KM = 10_000
+SCORE_NAMES = {
+    "precision": "Centerline precision",
+    "recall": "Centerline recall",
+    "f1": "Centerline F1",
+    "apls": "APLS",
+    "topo_f1": "TOPO F1",
+}
 
 
 class Scores(NamedTuple):

@@ -7,6 +7,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra, maximum_bipartite_matching
 from scipy.spatial import KDTree
 
+from navgpt_lite.roads.geometry import split_at_junctions
 from navgpt_lite.roads.graph import Floats, Indices, Network, evenly, in_batches
 
 SEED_STEP_M = 50.0
@@ -29,7 +30,7 @@ class Walks:
 
 def compare_walks(truth: Network, proposal: Network) -> Walks:
     """Walk both networks from seeds on the truth, and match the marks passed one to one."""
-    truth, proposal = truth.merged(), proposal.merged()
+    truth, proposal = (Network(split_at_junctions(side.edges)) for side in (truth, proposal))
     seeds = truth.sample(SEED_STEP_M)[0]
     seeds = seeds[evenly(truth.points(seeds), MOST_SEEDS)]
     snapped = proposal.snap(truth.points(seeds), MATCH_M)
