@@ -1,0 +1,118 @@
+"""Greedy decoding for the pointer head: a pen for each tile, moved by the model's choices."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import shapely
+import torch
+from scipy.ndimage import map_coordinates
+from torch import Tensor
+
+from navgpt_lite.model.canvas import Canvas, ink_of
+from navgpt_lite.model.cells import Cells
+from navgpt_lite.model.strokes import OFF_TILE, Pen
+from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.roads.geometry import canonical
+from navgpt_lite.roads.repair import connect
+from navgpt_lite.roads.tile import Drawing, Road
+
+Point = list[float]
+
+STOP_CHANCE = 0.5
+END_CHANCE = 0.5
+FRESH_INK = 0.4  # a stroke begins only where there is less ink than this
+RETRACED_INK = 0.75
+SNAP_CELLS = 1.5
+LEAST_CONFIDENCE = 0.2
+
+
+@dataclass
+class Hand:
+    """One tile's strokes so far."""
+
+    pen: Pen = Pen.UP
+    came_from: Point = field(default_factory=OFF_TILE.tolist)
+    at: Point = field(default_factory=OFF_TILE.tolist)
+    strokes: list[list[Point]] = field(default_factory=list)
+    returned: bool = False
+    on_ink: int = 0  # how many vertices in a row fell on lines already drawn
+    finished: bool = False
+
+    def move(self, point: Point, stop: bool, ink: float) -> None:
+        if self.pen == Pen.UP:
+            self.finished = stop
+            self.strokes.append([point])
+            self.pen, self.came_from, self.at = Pen.DOWN, point, point
+            self.returned, self.on_ink = False, 0
+            return
+        stroke = self.strokes[-1]
+        self.on_ink = self.on_ink + 1 if ink > RETRACED_INK else 0
+        if not stop and self.on_ink < 3:
+            stroke.append(point)
+            self.pen, self.came_from, self.at = Pen.MOVED, self.at, point
+        elif not self.returned:
+            stroke.reverse()
+            self.pen, self.came_from, self.at = Pen.RETURNED, stroke[-2:][0], stroke[-1]
+            self.returned, self.on_ink = True, 0
+        else:
+            self.pen, self.came_from = Pen.UP, self.at
+
+
+class Pens:
+    """The hands of a batch. `canvas` has a row for each one that has not finished."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+        self.hands = [Hand() for _ in cells.road]
+        self._look(torch.arange(len(self.hands), device=cells.road.device), cells.road * 0)
+
+    def move(self, steps: Tensor, starts: Tensor) -> Tensor:
+        """Follow the logits for `canvas`, and return the rows of it that go on."""
+        canvas, side = self.canvas, self.canvas.side
+        up, rows = canvas.pen == Pen.UP, torch.arange(len(steps), device=steps.device)
+
+        chances = steps.softmax(1)
+        stop = chances[:, -1] > STOP_CHANCE
+        best = canvas.centres[rows, steps[:, :-1].argmax(1), None]
+        near = steps[:, :-1].masked_fill((canvas.centres - best).abs().amax(-1) > 1, -torch.inf)
+        point = (near.softmax(1)[..., None] * canvas.centres).sum(1).clamp(0, side)
+
+        starts[:, :-1].masked_fill_(canvas.ink[up].flatten(1) > FRESH_INK, -torch.inf)
+        stop[up] = starts.softmax(1)[:, -1] > END_CHANCE
+        cell = starts[:, :-1].argmax(1)
+        point[up] = torch.stack([cell % side, cell // side], dim=1) + 0.5
+
+        x, y = point.long().clamp(max=side - 1).T
+        hands = [self.hands[tile] for tile in canvas.tile.tolist()]
+        moves = zip(point.tolist(), stop.tolist(), canvas.ink[rows, y, x].tolist(), strict=True)
+        for hand, move in zip(hands, moves, strict=True):
+            hand.move(*move)
+        going = rows[[not hand.finished for hand in hands]]
+        self._look(canvas.tile[going], canvas.ink[going])
+        return going
+
+    def drawings(self, size_px: int) -> list[Drawing]:
+        chances = self.cells.road.sigmoid().cpu().numpy()
+        return [_drawing(*pair, size_px) for pair in zip(self.hands, chances, strict=True)]
+
+    def _look(self, tiles: Tensor, ink: Tensor) -> None:
+        hands = [self.hands[tile] for tile in tiles.tolist()]
+        pen = tiles.new_tensor([hand.pen for hand in hands])
+        points = ink.new_tensor([(hand.came_from, hand.at) for hand in hands]).view(-1, 2, 2)
+        came_from, at = points.unbind(1)
+        ink = torch.maximum(ink, ink_of(came_from, at, ink.shape[-1]))
+        self.canvas = Canvas(self.cells, tiles, pen, came_from, at, ink)
+
+
+def _drawing(hand: Hand, road_chance: np.ndarray, size_px: int) -> Drawing:
+    cell_px = size_px / len(road_chance)
+
+    def confidence(road: Road) -> float:
+        line = shapely.segmentize(shapely.linestrings(road / cell_px), 1)
+        x, y = shapely.get_coordinates(line).T - 0.5
+        return float(map_coordinates(road_chance, [y, x], order=1, mode="nearest").mean())
+
+    strokes = [np.array(stroke) * cell_px for stroke in hand.strokes if len(stroke) > 1]
+    strokes = [stroke for stroke in strokes if confidence(stroke) >= LEAST_CONFIDENCE]
+    roads = canonical(connect(strokes, SNAP_CELLS * cell_px), size_px)
+    return Drawing(write_caption(roads), roads, [confidence(road) for road in roads], hand.finished)
