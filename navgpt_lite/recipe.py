@@ -1,23 +1,25 @@
 """The typed recipe: the single source of every key, its default and its documentation."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class ModelRecipe(Section):
     encoder: str = "Salesforce/blip2-itm-vit-g"
-    """The frozen image encoder: a Hub id or folder of BLIP-2 or of a transformers ViT."""
+    """The frozen image encoder: BLIP-2, a transformers ViT or an open_clip tower."""
     encoder_layers: tuple[int, ...] | None = None
     """The ViT layers, from 1, whose patches are layer-normed and joined. Unset: the last."""
     lm: str = "lmsys/vicuna-7b-v1.5"
     """The frozen causal language model: a Hub id or folder."""
-    lm_layers: int | None = Field(None, ge=0)
+    lm_layers: int | None = Field(default=None, ge=0)
     """Draw with only this many of the language model's first layers. Unset: all."""
     four_bit: bool = True
     """Hold the language model's weights in 4-bit NF4."""
@@ -25,10 +27,20 @@ class ModelRecipe(Section):
     """`digits` writes the caption as text; `pointer` points at one cell for each vertex."""
     task: Literal["coords", "presence"] = "coords"
     """`presence` teaches the digits head only whether there is a road."""
-    lora_rank: int = Field(0, ge=0)
+    lora_rank: int = Field(default=0, ge=0)
     """The rank of LoRA on the language model's linear layers. 0: no LoRA."""
-    max_tokens: int = Field(1024, ge=8)
+    train_qformer: bool = False
+    """Train BLIP-2's Q-Former too. The ViT's output is then what is cached."""
+    projection_from: str | None = None
+    """Start the digits head's projection from a MiniGPT-4 checkpoint: a file or owner/name/file."""
+    max_tokens: int = Field(default=1024, ge=8)
     """The longest answer, in tokens."""
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        if self.task == "presence" and self.head != "digits":
+            raise ValueError("model.task=presence needs model.head=digits. Change one of the two.")
+        return self
 
 
 class DataRecipe(Section):
@@ -37,27 +49,45 @@ class DataRecipe(Section):
 
 
 class TrainRecipe(Section):
-    epochs: float = Field(3, gt=0)
+    epochs: float = Field(default=3, gt=0)
     """Passes over the training tiles."""
-    max_steps: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
     """Train for this many steps, in place of `epochs`."""
-    max_minutes: float | None = Field(None, gt=0)
-    """A limit on training time. The schedule shortens to fit it."""
-    batch_size: int = Field(8, ge=1)
-    """Tiles in each optimizer step."""
-    learning_rate: float = Field(1e-3, gt=0)
+    max_minutes: float | None = Field(default=None, gt=0)
+    """A limit on the time spent in training steps and validation. The schedule shortens to fit."""
+    batch_size: int = Field(default=8, ge=1)
+    """Tiles in each optimizer step, over all processes."""
+    learning_rate: float = Field(default=1e-3, gt=0)
     """The peak of AdamW's learning rate."""
-    weight_decay: float = Field(0.05, ge=0)
+    warmup_steps: int = Field(default=50, ge=0)
+    """Steps over which the learning rate rises to its peak; at most a tenth of the run."""
+    decay: Literal["linear", "cosine"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    decay_to: float = Field(default=0, ge=0, le=1)
+    """The last learning rate, as a share of the peak."""
+    weight_decay: float = Field(default=0.05, ge=0)
     """AdamW's weight decay, on matrices only."""
-    save_every: int = Field(500, ge=1)
+    memory_gib: float | None = Field(default=None, gt=0)
+    """The memory to stay under, which sizes the micro-batches. Unset: what the device has."""
+    save_every: int = Field(default=500, ge=1)
     """Steps between checkpoints."""
+    tracker: Literal["tensorboard", "wandb"] | None = None
+    """Also send the metrics to TensorBoard or to Weights & Biases."""
+
+
+class PushRecipe(Section):
+    repo: str | None = None
+    """A Hub id, `USER/NAME`, to upload the model to when training ends."""
+    public: bool = False
+    """Make that repository public."""
 
 
 class Recipe(Section):
     output: Path
     """The folder that becomes the model."""
-    seed: int = 0
-    """Seeds the initial weights and the order of the tiles."""
+    seed: int = Field(default=0, ge=0)
+    """Seeds the initial weights, the order of the tiles and every other random draw."""
     model: ModelRecipe = ModelRecipe()
     data: DataRecipe
     train: TrainRecipe = TrainRecipe()
+    push: PushRecipe = PushRecipe()

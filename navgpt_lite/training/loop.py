@@ -1,0 +1,212 @@
+"""The training loop, for any module with `example(caption, roads, rng)` and a summed loss.
+
+A step's gradient is that of its summed loss over its tokens, however the step is divided among
+micro-batches and processes.
+"""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.device import pick_device
+from navgpt_lite.terminal import log
+from navgpt_lite.training.batches import Budget, MicroBatch, micro_batches
+from navgpt_lite.training.cache import FeatureCache
+from navgpt_lite.training.monitor import Monitor
+from navgpt_lite.training.schedule import Draw, Schedule
+from navgpt_lite.training.state import Progress, TrainingState
+
+MAX_GRADIENT_NORM = 1.0
+
+
+def start_accelerator(output: Path, tracker: str | None = None) -> Accelerator:
+    """Join the other processes, if a launcher started any. The model sets its own precision."""
+    # Processes run unequal numbers of micro-batches, and an empty tile leaves weights unused.
+    ddp = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)
+    return Accelerator(
+        cpu=pick_device().type == "cpu",
+        mixed_precision="no",
+        gradient_accumulation_steps=1,
+        device_placement=False,
+        log_with=tracker,
+        project_dir=output / "logs",
+        kwargs_handlers=[ddp],
+    )
+
+
+class Trainer:
+    """Teaches `model`, keeping checkpoints and metrics in `output` and resuming from there."""
+
+    def __init__(
+        self,
+        model: Any,
+        schedule: Schedule,
+        train: FeatureCache,
+        held_out: FeatureCache | None,
+        output: Path,
+        budget: Budget = Budget(),  # noqa: B008 (frozen)
+    ) -> None:
+        self.model, self.schedule, self.output, self.budget = model, schedule, output, budget
+        self.train, self.held_out = train, held_out
+        self.accelerator = start_accelerator(output, schedule.recipe.tracker)
+        self.state = TrainingState(model, schedule.recipe)
+        self.state.resume(output)
+        self.progress = self.state.progress
+        self.synced_model = self.accelerator.prepare_model(model)
+        self.monitor = Monitor(self.accelerator, schedule, output, self.progress)
+
+    def fit(self) -> Progress:
+        """Train to the end, and leave the model with the weights that validated best."""
+        with self.monitor.running(), _stop_requests() as stop:
+            if not self._is_over():
+                self._take_steps(stop)
+        self.state.set_weights(self.state.best)
+        self.model.eval()
+        return self.progress
+
+    def _take_steps(self, stop: threading.Event) -> None:
+        progress, schedule = self.progress, self.schedule
+        first_step, started = progress.step, time.monotonic() - progress.seconds
+        self.model.train()
+        for batch in self._batches():
+            loss, tokens = self._backward(batch)
+            # Saved only now that these weights have given a finite loss.
+            if progress.step % schedule.recipe.save_every == 0 and progress.step > first_step:
+                self._save()
+            learning_rate = self._update()
+            # Every process must read the same clock and stop at the same step.
+            seconds, stopping = self._sum(time.monotonic() - started, stop.is_set())
+            progress.step += 1
+            progress.tokens += tokens
+            progress.seconds = seconds / self.accelerator.num_processes
+            self.monitor.trained(loss, learning_rate)
+            if self._is_over() or schedule.validates_after(progress.step):
+                self._validate()
+            if self._is_over() or stopping:
+                break
+        self._save()
+        if not self._is_over():
+            log.info(f"Stopped after step {progress.step:,}. Run the same command to resume.")
+            raise KeyboardInterrupt
+
+    def _is_over(self) -> bool:
+        return self.schedule.share_done(self.progress.step, self.progress.seconds) >= 1
+
+    def _batches(self) -> Iterator[list[MicroBatch]]:
+        """Yield this process's part of each step, reading the next while one is trained on."""
+
+        def read(step: int) -> list[MicroBatch]:
+            return list(self._share(self.train, self.schedule.batch(step), Draw.EXAMPLE, step))
+
+        with ThreadPoolExecutor(1) as reader:
+            ahead = reader.submit(read, self.progress.step)
+            for step in range(self.progress.step + 1, self.schedule.steps):
+                batch, ahead = ahead.result(), reader.submit(read, step)
+                yield batch
+            yield ahead.result()
+
+    def _share(
+        self, cache: FeatureCache, tiles: list[int], draw: Draw, step: int
+    ) -> Iterator[MicroBatch]:
+        slots = range(self.accelerator.process_index, len(tiles), self.accelerator.num_processes)
+        draws = [(tiles[slot], self.schedule.rng(draw, step, slot)) for slot in slots]
+        return micro_batches(cache, draws, self.model.example, self.budget)
+
+    def _backward(self, batch: list[MicroBatch]) -> tuple[float, int]:
+        """Find the step's clipped gradient. Return its loss a token, and its tokens."""
+        accelerator, state = self.accelerator, self.state
+        rng = self.schedule.rng(Draw.DROPOUT, self.progress.step, accelerator.process_index)
+        torch.manual_seed(int(rng.integers(2**63)))
+        [tokens] = self._sum(sum(part.tokens for part in batch))
+        losses = []
+        for part in batch:
+            with nullcontext() if part is batch[-1] else accelerator.no_sync(self.synced_model):
+                loss = self._loss(self.synced_model, part) / tokens
+                # Gradients are averaged over processes, where a sum is wanted.
+                accelerator.backward(state.scaler.scale(loss * accelerator.num_processes))
+            losses.append(loss.detach())
+        state.scaler.unscale_(state.optimizer)
+        norm = accelerator.clip_grad_norm_(state.weights.values(), MAX_GRADIENT_NORM)
+        [total] = self._sum(float(sum(losses)))
+        self._check_finite("loss", total)
+        if not state.scaler.is_enabled():  # the scaler skips a step that overflows
+            self._check_finite("gradient", float(norm))
+        return total, round(tokens)
+
+    def _update(self) -> float:
+        optimizer, scaler = self.state.optimizer, self.state.scaler
+        learning_rate = self.schedule.learning_rate(self.progress.step, self.progress.seconds)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return learning_rate
+
+    @torch.no_grad()
+    def _validate(self) -> None:
+        if self.held_out is None:
+            return
+        self.model.eval()
+        loss = tokens = 0.0
+        tiles = self.schedule.validated(self.progress.step)
+        for part in self._share(self.held_out, tiles, Draw.VALIDATION, 0):
+            loss += float(self._loss(self.model, part))
+            tokens += part.tokens
+        self.model.train()
+        loss, tokens = self._sum(loss, tokens)
+        self._check_finite("validation loss", loss)
+        self.state.keep_if_best(loss / tokens)
+        self.monitor.validated(loss / tokens)
+
+    def _loss(self, model: Any, part: MicroBatch) -> torch.Tensor:
+        features = {name: value.to(self.state.device) for name, value in part.features.items()}
+        return model(features, part.examples)
+
+    def _sum(self, *values: float) -> list[float]:
+        """Return each value summed over the processes."""
+        own = torch.tensor(values, dtype=torch.float64, device=self.state.device)
+        return self.accelerator.reduce(own, "sum").tolist()
+
+    def _save(self) -> None:
+        if self.accelerator.is_main_process:
+            self.state.save(self.output)
+
+    def _check_finite(self, what: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise UserError(
+                f"the {what} became {value} after step {self.progress.step:,}, so training "
+                f"stopped. Any checkpoint in {self.output} is from before that.\n"
+                f"  Try a train.learning_rate below {self.schedule.recipe.learning_rate:g}, "
+                "with a new output=DIR."
+            )
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Turn Ctrl-C and SIGTERM into a request to stop. A second Ctrl-C stops at once."""
+    stop = threading.Event()
+
+    def request(number: int, _frame: object) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    previous = {number: signal.signal(number, request) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

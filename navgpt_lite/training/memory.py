@@ -1,0 +1,74 @@
+"""An estimate of training's peak memory, from the shapes of a model without weights."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch import nn
+
+from navgpt_lite.model.road_model import RoadModel
+
+GIB = 2**30
+MAX_MICRO_TOKENS = 8192  # larger micro-batches are no faster
+NF4_BYTES = 0.516  # four bits, and a double-quantized scale for each block
+TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
+LOGIT_BYTES = 12  # fp32 log-probabilities and two gradients
+POINTER_TOKEN_BYTES = 100_000  # the pen's window and ink
+POINTER_TILE_BYTES = 10_000_000  # the convolutions over the patches
+RUNTIME_BYTES = {"cuda": 0.6 * GIB, "cpu": 0.9 * GIB}  # context, libraries and workspaces
+
+
+@dataclass(frozen=True)
+class Memory:
+    """How training fits in `limit_bytes`: the size of its micro-batches, and what they take."""
+
+    micro_tokens: int
+    recompute: bool  # activation checkpointing
+    peak_bytes: float
+    limit_bytes: float
+
+
+def device_bytes(device: torch.device) -> int:
+    # The total, where what is free would size a resumed run differently.
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: int) -> Memory:
+    """Size micro-batches for tiles of up to `longest` tokens, and `step_tokens` in a step.
+
+    Activations are recomputed only if the longest tile does not fit otherwise.
+    """
+    fixed = RUNTIME_BYTES[model.device.type] + _weight_bytes(model)
+    recompute = fixed + longest * _token_bytes(model, recompute=False) > limit_bytes
+    per_token = _token_bytes(model, recompute)
+    tokens = max(1, min(int((limit_bytes - fixed) / per_token), MAX_MICRO_TOKENS))
+    peak = fixed + max(longest, min(tokens, step_tokens)) * per_token
+    return Memory(tokens, recompute, peak, limit_bytes)
+
+
+def _weight_bytes(model: RoadModel) -> float:
+    layers = model.lm.model.base_model
+    linear = {m.weight for m in layers.modules() if isinstance(m, nn.Linear)}
+
+    def size(weight: nn.Parameter) -> float:
+        if weight.requires_grad:
+            return TRAINED_BYTES
+        return NF4_BYTES if model.recipe.four_bit and weight in linear else weight.itemsize
+
+    return sum(weight.numel() * size(weight) for weight in model.parameters())
+
+
+def _token_bytes(model: RoadModel, recompute: bool) -> float:
+    """Return what one token keeps for the backward pass."""
+    config, size = model.lm.model.config, model.dtype.itemsize
+    width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
+    # Two norms in fp32; the query, key, value and attention's output; the gated MLP.
+    layer = 2 * 4 * width + size * (4 * width + 3 * inner)
+    if model.recipe.lora_rank:
+        layer += size * (2 * width + inner)  # the inputs of the linear layers
+    kept = layers * size * width + min(layers, 1) * layer if recompute else layers * layer
+    if model.recipe.head == "digits":
+        return kept + LOGIT_BYTES * config.vocab_size
+    return kept + POINTER_TOKEN_BYTES + POINTER_TILE_BYTES / (2 * model.head.prefix_tokens)

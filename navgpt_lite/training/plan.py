@@ -1,0 +1,176 @@
+"""What a recipe will do with a dataset, worked out and checked before any weights are fetched."""
+
+import importlib.util
+import shutil
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from navgpt_lite.data.dataset import TileDataset, Tiles
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.road_model import RoadModel, create_model
+from navgpt_lite.recipe import Recipe
+from navgpt_lite.terminal import track
+from navgpt_lite.training.cache import CACHE_VARIABLE, FeatureCache
+from navgpt_lite.training.memory import GIB, Memory, device_bytes, fit_memory
+from navgpt_lite.training.schedule import Draw, Schedule
+
+FEATURE_BYTES = 2
+ADAPTER_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run's sizes. As text, it is what `train --dry-run` prints."""
+
+    recipe: Recipe
+    schedule: Schedule
+    train: FeatureCache
+    held_out: FeatureCache | None
+    inputs: dict[str, str]  # what the run learns from, and a fingerprint of each
+    device: str
+    trained_parameters: int
+    answer_tokens: NDArray[np.int64]  # of each tile that is trained or validated on
+    prefix_tokens: int
+    tile_bytes: int  # of one tile's features
+    memory: Memory
+
+    @property
+    def wanted(self) -> list[tuple[FeatureCache, list[int]]]:
+        """Each cache, and the tiles that the run reads from it."""
+        return _wanted(self.schedule, self.train, self.held_out)
+
+    def uncached_bytes(self) -> int:
+        return self.tile_bytes * sum(len(cache.missing(tiles)) for cache, tiles in self.wanted)
+
+    def check_disk(self) -> None:
+        root = self.train.folder.parent.parent
+        free = shutil.disk_usage(next(p for p in (root, *root.parents) if p.exists())).free
+        if (needed := self.uncached_bytes()) > free:
+            raise UserError(
+                f"the features need {_size(needed)} in {root}, which has {_size(free)} free. "
+                f"Free some space, or set {CACHE_VARIABLE} to a folder on a larger disk."
+            )
+
+    def __str__(self) -> str:
+        schedule, memory, train = self.schedule, self.memory, self.recipe.train
+        epochs = schedule.steps * train.batch_size / schedule.tiles
+        rows = {
+            "Device": self.device,
+            "Trainable": f"{self.trained_parameters:,} parameters, "
+            f"an adapter of {_size(ADAPTER_BYTES * self.trained_parameters)}",
+            "Tiles": f"{schedule.tiles:,} to train on, {len(schedule.validated())} to validate on",
+            "Captions": f"median {np.median(self.answer_tokens):.0f} tokens, longest "
+            f"{self.answer_tokens.max()}, limit {self.recipe.model.max_tokens}",
+            "Steps": f"{schedule.steps:,} of {train.batch_size} tiles ({epochs:.3g} epochs)"
+            + (f", or {train.max_minutes:g} minutes if sooner" if train.max_minutes else ""),
+            "Cache": f"{_size(self.tile_bytes * len(self.answer_tokens))} on disk, "
+            f"{_size(self.uncached_bytes())} of it still to compute",
+            "Memory": f"about {memory.peak_bytes / GIB:.1f} GiB at the peak, of "
+            f"{memory.limit_bytes / GIB:.1f} GiB; up to {memory.micro_tokens:,} tokens at once"
+            + (", recomputing activations" if memory.recompute else ""),
+        }
+        if memory.peak_bytes > memory.limit_bytes:
+            rows["Warning"] = f"this is unlikely to fit. {self.memory_advice()}"
+        return "\n".join(f"{name:<10} {text}" for name, text in rows.items())
+
+    def memory_advice(self) -> str:
+        model, memory = self.recipe.model, self.memory
+        ways = []
+        if memory.peak_bytes <= memory.limit_bytes:
+            smaller_gib = 0.8 * memory.peak_bytes / GIB
+            ways.append(f"train.memory_gib={smaller_gib:.1f} (slower, with the same result)")
+        if not model.four_bit:
+            ways.append("model.four_bit=true")
+        if model.lora_rank:
+            ways.append("a lower model.lora_rank")
+        return f"Try {', '.join([*ways, 'fewer model.lm_layers'])}, or a smaller model.lm."
+
+
+def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
+    """Return the plan, or raise for a mistake in the recipe or the data."""
+    if (tracker := recipe.train.tracker) and not importlib.util.find_spec(tracker):
+        raise UserError(f"train.tracker is {tracker}, which needs `pip install {tracker}`.")
+    tiles = dataset.split("train")
+    if not len(tiles):
+        raise UserError(f"{dataset.name} has no training tiles. Build it from more imagery.")
+    validation = dataset.split("validation") if "validation" in dataset.splits else None
+    schedule = Schedule(recipe.train, recipe.seed, len(tiles), len(validation or ()))
+
+    model = create_model(recipe.model, dataset.tile, weights=False)
+    train = FeatureCache(tiles, model.encoder, model.reads)
+    held_out = FeatureCache(validation, model.encoder, model.reads) if validation else None
+    wanted = _wanted(schedule, train, held_out)
+    used = [(cache.tiles, index) for cache, indices in wanted for index in indices]
+    tokens = _answer_tokens(model, used, schedule)
+
+    limit_bytes = min(device_bytes(model.device), GIB * (recipe.train.memory_gib or np.inf))
+    lengths = np.sort(tokens) + model.head.prefix_tokens
+    # Over a whole run, some step is about this long.
+    size = recipe.train.batch_size
+    step_tokens = int(size * lengths.mean() + 3 * size**0.5 * lengths.std())
+    return Plan(
+        recipe=recipe,
+        schedule=schedule,
+        train=train,
+        held_out=held_out,
+        inputs={
+            "the training tiles": tiles.fingerprint,
+            "the validation tiles": validation.fingerprint if validation else "",
+            "the encoder": model.encoder.fingerprint,
+            "the language model": model.lm.repo.pinned,
+        },
+        device=f"{model.device.type}, {str(model.dtype).removeprefix('torch.')}",
+        trained_parameters=sum(w.numel() for w in model.parameters() if w.requires_grad),
+        answer_tokens=tokens,
+        prefix_tokens=model.head.prefix_tokens,
+        tile_bytes=_feature_bytes(model),
+        memory=fit_memory(model, limit_bytes, int(lengths[-1]), step_tokens),
+    )
+
+
+def _wanted(
+    schedule: Schedule, train: FeatureCache, held_out: FeatureCache | None
+) -> list[tuple[FeatureCache, list[int]]]:
+    return [(train, schedule.visited()), *([(held_out, schedule.validated())] if held_out else [])]
+
+
+def _answer_tokens(
+    model: RoadModel, used: list[tuple[Tiles, int]], schedule: Schedule
+) -> NDArray[np.int64]:
+    """Return each answer's length. One that the model could never give in full is refused."""
+    rng = schedule.rng(Draw.EXAMPLE)
+    tokens = np.array(
+        [
+            model.example(tiles.captions[i], tiles.roads[i], rng).tokens
+            for tiles, i in track(used, "Checking captions")
+        ]
+    )
+    room = model.lm.context_tokens - model.head.prefix_tokens
+    limit, longest = min(model.recipe.max_tokens, room), int(tokens.max())
+    if longest > limit:
+        tiles, index = used[int(tokens.argmax())]
+        cause, fix = "model.max_tokens", f"Set model.max_tokens={longest}"
+        if longest > room:
+            cause, fix = f"the context of {model.recipe.lm}", "Choose a model.lm with more context"
+        raise UserError(
+            f"{(tokens > limit).sum():,} of {len(tokens):,} captions are over the {limit} tokens "
+            f"that {cause} allows; the longest, of tile {tiles.ids[index]}, has {longest}.\n"
+            f"  Captions are never cut. {fix}, or build the dataset with smaller tiles."
+        )
+    return tokens
+
+
+def _feature_bytes(model: RoadModel) -> int:
+    shape = model.encoder.shape
+    values = {
+        "patches": shape.grid**2 * shape.width,
+        "queries": shape.queries * shape.query_width,
+        "tokens": (shape.grid**2 + 1) * shape.width // len(model.encoder.layers),
+    }
+    return FEATURE_BYTES * sum(values[name] for name in model.reads)
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,118 @@
+"""A whole run: from a recipe to a folder that is a model."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils.memory import should_reduce_batch_size
+
+from navgpt_lite.data.dataset import TileDataset, open_dataset
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.adapter import save_adapter
+from navgpt_lite.model.road_model import create_model
+from navgpt_lite.recipe import Recipe
+from navgpt_lite.recipe_file import load_recipe
+from navgpt_lite.terminal import log
+from navgpt_lite.training.batches import Budget
+from navgpt_lite.training.folder import check_inputs, claim_folder
+from navgpt_lite.training.loop import Trainer, start_accelerator
+from navgpt_lite.training.plan import Plan, plan_run
+
+SYNTHETIC = "synthetic"
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    output: Path
+    data: str  # the dataset's folder or Hub id
+    splits: list[str]
+    steps: int
+    seconds: float
+    best_step: int | None  # the step whose weights were saved; None without a validation split
+    validation_loss: float | None
+
+
+def train_model(recipe: Recipe | str | Path, *overrides: str) -> TrainingResult:
+    """Train an adapter into the recipe's `output`, resuming an interrupted run there.
+
+    `recipe` may be a file or a bundled name, and `overrides` are `key=value`.
+    """
+    recipe = load_recipe(recipe, overrides)
+    accelerator = start_accelerator(recipe.output)
+    if recipe.train.batch_size < accelerator.num_processes:
+        raise UserError(
+            f"train.batch_size is {recipe.train.batch_size}, too few tiles to share among "
+            f"{accelerator.num_processes} processes. Raise it."
+        )
+    # A mistyped path should leave no folder behind.
+    dataset = None if recipe.data.path == SYNTHETIC else open_dataset(recipe.data.path)
+    with claim_folder(recipe) if accelerator.is_main_process else nullcontext():
+        with accelerator.main_process_first():
+            dataset = dataset or _synthetic(recipe.output / "data")
+            plan = plan_run(recipe, dataset)
+            if accelerator.is_main_process:
+                check_inputs(recipe.output, plan.inputs)
+                plan.check_disk()
+                log.info(plan)
+        with _advising_on_memory(plan):
+            return _train(plan, dataset, accelerator)
+
+
+def dry_run(recipe: Recipe) -> Plan:
+    """Return what `train_model` would do, fetching no weights and leaving no output."""
+    if recipe.data.path != SYNTHETIC:
+        return plan_run(recipe, open_dataset(recipe.data.path))
+    with tempfile.TemporaryDirectory() as scratch:
+        return plan_run(recipe, _synthetic(Path(scratch, "data")))
+
+
+def _synthetic(folder: Path) -> TileDataset:
+    if not folder.exists():
+        from navgpt_lite.data.synthetic import synthetic_dataset  # imports GDAL
+
+        synthetic_dataset(folder)
+    return open_dataset(folder)
+
+
+def _train(plan: Plan, dataset: TileDataset, accelerator: Accelerator) -> TrainingResult:
+    recipe = plan.recipe
+    for cache, tiles in plan.wanted:
+        cache.fill(tiles)
+    plan.train.encoder.release()
+    torch.manual_seed(recipe.seed)
+    model = create_model(recipe.model, dataset.tile)
+    if plan.memory.recompute:
+        model.lm.checkpoint_activations()
+    budget = Budget(plan.memory.micro_tokens, plan.prefix_tokens)
+    done = Trainer(model, plan.schedule, plan.train, plan.held_out, recipe.output, budget).fit()
+    if accelerator.is_main_process:
+        training = {
+            "recipe": recipe.model_dump(mode="json", include={"seed", "train"}),
+            "tiles": plan.schedule.tiles,
+            "steps": done.step,
+            "validation_loss": done.best_validation_loss,
+        }
+        save_adapter(model, recipe.output, training=training)
+    return TrainingResult(
+        recipe.output,
+        dataset.name,
+        dataset.splits,
+        done.step,
+        done.seconds,
+        done.best_step,
+        done.best_validation_loss,
+    )
+
+
+@contextmanager
+def _advising_on_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or should_reduce_batch_size(error):
+            raise UserError(f"training ran out of memory. {plan.memory_advice()}") from None
+        raise

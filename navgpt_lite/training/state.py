@@ -1,0 +1,116 @@
+"""All that changes during training, and the checkpoints that hold it.
+
+A checkpoint is one safetensors file, with the counters as JSON in its header.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.recipe import TrainRecipe
+from navgpt_lite.terminal import log
+from navgpt_lite.training.folder import FORMAT_VERSION, check_format, list_checkpoints
+from navgpt_lite.training.tensor_files import is_whole, open_tensors, write_tensors
+
+KEPT_CHECKPOINTS = 2
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0
+    tokens: int = 0
+    best_step: int | None = None
+    best_validation_loss: float | None = None
+
+
+class TrainingState:
+    """A model's trained weights, their optimizer, and the best of them on validation."""
+
+    def __init__(self, model: nn.Module, recipe: TrainRecipe) -> None:
+        self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        self.best: dict[str, Tensor] = {}
+        self.progress = Progress()
+        matrices = [w for w in self.weights.values() if w.ndim > 1]
+        others = [w for w in self.weights.values() if w.ndim <= 1]
+        self.optimizer = torch.optim.AdamW(
+            [{"params": matrices}, {"params": others, "weight_decay": 0}],
+            weight_decay=recipe.weight_decay,
+            fused=True,
+        )
+        self.device = next(iter(self.weights.values())).device
+        # Without bf16, small gradients vanish unless the loss is scaled up.
+        is_fp16 = getattr(model, "dtype", None) == torch.float16
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=is_fp16)
+
+    def keep_if_best(self, validation_loss: float) -> None:
+        progress = self.progress
+        if progress.best_validation_loss is None or validation_loss < progress.best_validation_loss:
+            progress.best_step, progress.best_validation_loss = progress.step, validation_loss
+            self.best = {name: w.detach().to("cpu", copy=True) for name, w in self.weights.items()}
+
+    @torch.no_grad()
+    def set_weights(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.weights[name].copy_(value)
+
+    def save(self, output: Path) -> None:
+        """Write a checkpoint, and only then remove the oldest."""
+        tensors = {f"best/{name}": value for name, value in self.best.items()}
+        for name, weight in self.weights.items():
+            for kind, value in {"weight": weight, **self.optimizer.state.get(weight, {})}.items():
+                tensors[f"{kind}/{name}"] = value.detach().cpu().contiguous()
+        record = {
+            "format_version": FORMAT_VERSION,
+            "progress": asdict(self.progress),
+            "scaler": self.scaler.state_dict(),
+        }
+        path = output / "checkpoints" / f"step-{self.progress.step:08}.safetensors"
+        write_tensors(path, tensors, {"training": json.dumps(record)})
+        for old in [p for p in list_checkpoints(output) if p <= path][:-KEPT_CHECKPOINTS]:
+            old.unlink()
+
+    def resume(self, output: Path) -> None:
+        """Load the newest whole checkpoint, if there is any."""
+        paths = list_checkpoints(output)
+        for path in reversed(paths):
+            if is_whole(path):
+                self._load(path)
+                log.info(f"Resuming from step {self.progress.step:,}")
+                return
+            log.warning(f"Skipping {path}, which is damaged")
+        if paths:
+            raise UserError(
+                f"every checkpoint in {paths[0].parent} is damaged. "
+                "Remove that folder to start again."
+            )
+
+    def _load(self, path: Path) -> None:
+        groups: dict[str, dict[str, Tensor]] = {}
+        with open_tensors(path) as file:
+            record = json.loads((file.metadata() or {}).get("training", "{}"))
+            check_format(record, path)
+            for key, value in file.get_tensors().items():
+                kind, _, name = key.partition("/")
+                groups.setdefault(kind, {})[name] = value
+        weights, self.best = groups.pop("weight", {}), groups.pop("best", {})
+        saved, ours = ({(n, w.shape) for n, w in side.items()} for side in (weights, self.weights))
+        if saved != ours:
+            raise UserError(
+                f"{path} does not fit this model: they differ in {min(saved ^ ours)[0]}. "
+                "Choose another folder with output=DIR."
+            )
+        self.set_weights(weights)
+        for kind, values in groups.items():
+            for name, value in values.items():
+                weight = self.weights[name]
+                # A fused optimizer needs its moments laid out in memory as the weight is.
+                like = torch.empty_like(weight if value.ndim else value, device=self.device)
+                self.optimizer.state[weight][kind] = like.copy_(value)
+        if record["scaler"]:
+            self.scaler.load_state_dict(record["scaler"])
+        self.progress = Progress(**record["progress"])

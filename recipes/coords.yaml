@@ -1,0 +1,21 @@
+# navgpt-lite train recipes/coords.yaml data.path=DIR
+#
+# The paper's method: frozen BLIP-2, one trained projection, and a frozen 4-bit Vicuna-7B that
+# writes the coordinates as digits. The optimizer follows MiniGPT-4's second stage.
+output: runs/coords
+model:
+  encoder: Salesforce/blip2-itm-vit-g
+  lm: lmsys/vicuna-7b-v1.5
+  four_bit: true
+  head: digits
+  task: coords
+  lora_rank: 0  # try 16, to train LoRA on the language model as well
+train:
+  epochs: 3
+  batch_size: 12
+  learning_rate: 3e-5
+  warmup_steps: 200
+  decay: cosine
+  decay_to: 0.33
+  weight_decay: 0.05
+  memory_gib: 8

@@ -1,0 +1,21 @@
+# navgpt-lite train recipes/presence.yaml data.path=DIR
+#
+# The paper's first experiment: the stack of coords.yaml, taught only to answer
+# "Found a road" or "No roads found".
+output: runs/presence
+model:
+  encoder: Salesforce/blip2-itm-vit-g
+  lm: lmsys/vicuna-7b-v1.5
+  four_bit: true
+  head: digits
+  task: presence
+  lora_rank: 0  # try 16, to train LoRA on the language model as well
+train:
+  epochs: 3
+  batch_size: 12
+  learning_rate: 3e-5
+  warmup_steps: 200
+  decay: cosine
+  decay_to: 0.33
+  weight_decay: 0.05
+  memory_gib: 8

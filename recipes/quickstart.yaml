@@ -1,0 +1,19 @@
+# navgpt-lite train quickstart
+#
+# cpu.yaml in a few minutes, on synthetic aerial scenes that it generates in runs/quickstart/data.
+output: runs/quickstart
+data:
+  path: synthetic
+model:
+  encoder: facebook/dinov2-small
+  encoder_layers: [4, 9]
+  lm: HuggingFaceTB/SmolLM2-135M-Instruct
+  lm_layers: 2
+  four_bit: false
+  head: pointer
+  lora_rank: 32
+train:
+  epochs: 6
+  max_minutes: 4
+  batch_size: 8
+  learning_rate: 1.5e-3
