@@ -22,6 +22,12 @@ class TileSpec:
     size_px: int = 224
     resolution_m: float | None = None  # None: the imagery had no georeferencing
     bands: tuple[int, ...] | None = None  # from 1; None: as each file declares
+    value_range: tuple[float, float] | None = None  # black and white of 16-bit or float imagery
+
+    def __post_init__(self) -> None:
+        for name in ("bands", "value_range"):  # JSON hands tuples back as lists
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(getattr(self, name)))
 
 
 @dataclass(frozen=True)

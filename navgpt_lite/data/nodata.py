@@ -1,0 +1,55 @@
+"""Telling ground that was never photographed from white roofs and black shadows.
+
+Many scenes are padded with plain white or black and do not say so, while a declared no-data
+value of 0 is also reached in shadow. So shape decides, on a grid of cells: no-data is a solid
+area that is declared, or very large, or fairly large and on the image's border.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+Mask = NDArray[np.bool_]
+
+CELL_PX = 8
+SOLID_CELLS = 3  # the side of the smallest solid square, wider than a road
+BORDER_AREA_CELLS = 8 * 8
+INLAND_AREA_CELLS = 18 * 18
+CONTEXT_PX = 18 * CELL_PX  # how far around a window to look, to see the size of such an area
+BLANK_LEVELS = 2  # JPEG noise on plain white or black
+FRINGE_CELLS = 3
+FRINGE_LEVELS = 24  # JPEG ringing and resampling at the edge of no-data
+
+_SOLID = np.ones((SOLID_CELLS, SOLID_CELLS), bool)
+
+
+def blankness(values: NDArray) -> NDArray[np.uint8]:
+    """Return how many levels each pixel of (bands, height, width) is from plain fill."""
+    if values.dtype == np.uint8:
+        return np.minimum(values.max(axis=0), 255 - values.min(axis=0))
+    return values.any(axis=0) * np.uint8(255)  # deep imagery is padded with zeros only
+
+
+def blank_cells(levels: NDArray[np.uint8]) -> Mask:
+    return cells(levels <= BLANK_LEVELS)
+
+
+def cells(mask: Mask) -> Mask:
+    """Return the cells in which every pixel is set. The mask's sides are whole cells."""
+    rows = mask.reshape(-1, CELL_PX, mask.shape[1]).all(axis=1)
+    return rows.reshape(len(rows), -1, CELL_PX).all(axis=2)
+
+
+def find_nodata(levels: NDArray[np.uint8], declared: Mask, outside: Mask) -> Mask:
+    """Return the pixels with no ground. `levels` is 0 where they are declared or outside."""
+    beyond = cells(outside)
+    solid = ndimage.binary_opening(blank_cells(levels), _SOLID) & ~beyond
+    if not solid.any():
+        return outside
+    areas, count = ndimage.label(solid)
+    size = np.bincount(areas.ravel())
+    on_border = np.bincount(areas[ndimage.binary_dilation(beyond)], minlength=count + 1) > 0
+    empty = size >= np.where(on_border, BORDER_AREA_CELLS, INLAND_AREA_CELLS)
+    empty[areas[cells(declared)]] = True
+    near = ndimage.binary_dilation(empty[areas] & solid, _SOLID, FRINGE_CELLS)
+    return outside | (near.repeat(CELL_PX, 0).repeat(CELL_PX, 1) & (levels <= FRINGE_LEVELS))

@@ -1,0 +1,60 @@
+"""Raster files through GDAL: opening one, and reading a window of it at another scale."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import rasterio
+from numpy.typing import NDArray
+from rasterio.enums import ColorInterp, Resampling
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.io import DatasetReader
+from rasterio.windows import Window
+
+from navgpt_lite.errors import UserError
+
+RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".mbtiles", ".png", ".jpg", ".jpeg", ".webp")
+BLOCK_CACHE_BYTES = 384 << 20  # GDAL's default grows with the machine
+
+
+@contextmanager
+def gdal_reading(name: str | Path) -> Iterator[None]:
+    """Run GDAL with bounded memory, and turn its failures into a message about `name`."""
+    # Left alone, GDAL reads the lost end of a truncated JPEG as grey.
+    options = {"GDAL_CACHEMAX": BLOCK_CACHE_BYTES, "GDAL_ERROR_ON_LIBJPEG_WARNING": True}
+    try:
+        with rasterio.Env(**options), warnings.catch_warnings():
+            warnings.simplefilter("ignore", NotGeoreferencedWarning)
+            yield
+    except RasterioError as error:
+        raise UserError(
+            f"{name} is truncated, damaged or not an image ({error.__cause__ or error}). "
+            "Copy or export it again."
+        ) from None
+
+
+def open_raster(path: Path) -> DatasetReader:
+    if not path.is_file():
+        raise UserError(f"there is no image file at {path}. Check the path.")
+    with gdal_reading(path):
+        raster = rasterio.open(path.absolute())
+    if not raster.count:
+        raise UserError(f"{path} holds no single image. Export the one you want as a GeoTIFF.")
+    return raster
+
+
+def read_colours(
+    raster: DatasetReader,
+    bands: Sequence[int],
+    window: Window,
+    shape: tuple[int, int],
+    resampling: Resampling,
+) -> NDArray:
+    """Return a window as (bands, *shape). A palette image gives its three colours."""
+    if raster.colorinterp[0] != ColorInterp.palette:
+        out_shape = (len(bands), *shape)
+        return raster.read(list(bands), window=window, out_shape=out_shape, resampling=resampling)
+    palette = np.array(list(raster.colormap(1).values()), np.uint8)[:, :3].T
+    return palette.take(raster.read(1, window=window, out_shape=shape), axis=1, mode="clip")
