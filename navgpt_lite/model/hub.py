@@ -13,6 +13,7 @@ from huggingface_hub.utils import disable_progress_bars, httpx
 from navgpt_lite.errors import UserError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each one file, or shards and an index
+MARKERS = ["config.json", "open_clip_config.json", "navgpt_lite.json", "README.md"]
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,7 @@ def open_repo(name: str) -> Repo:
         return Repo(name, folder.resolve())
     repo_id, _, revision = name.partition("@")
     with explaining(name), disable_progress_bars():
-        folder = Path(
-            snapshot_download(repo_id, revision=revision or None, allow_patterns="config.json")
-        )
+        folder = Path(snapshot_download(repo_id, revision=revision or None, allow_patterns=MARKERS))
     try:
         listing = frozenset(
             file.path for file in get_cached_repo_tree(repo_id, revision=folder.name)
@@ -80,6 +79,22 @@ def open_repo(name: str) -> Repo:
     except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that another tool filled
         listing = frozenset()
     return Repo(repo_id, folder, folder.name, listing)
+
+
+def is_local(name: str) -> bool:
+    """Whether a base model's name in a recipe could mean a path on this machine."""
+    path = Path(name.split(":", 2)[-1] if name.startswith("open_clip:") else name)
+    return path.is_absolute() or path.expanduser().exists()
+
+
+def open_file(name: str) -> tuple[Repo, str]:
+    """Resolve a local file, or `owner/name[@revision]/file` on the Hub, without fetching it."""
+    if (path := Path(name).expanduser()).is_file():
+        return open_repo(str(path.parent)), path.name
+    if path.is_absolute() or len(path.parts) < 3:
+        raise UserError(f"{name} is neither a file nor a file on the Hub (owner/name/file).")
+    owner, repo, filename = name.split("/", 2)
+    return open_repo(f"{owner}/{repo}"), filename
 
 
 @contextmanager

@@ -1,6 +1,9 @@
 """The frozen causal language model, with optional LoRA, driven by embeddings."""
 
-import re
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,11 +23,14 @@ from transformers.masking_utils import sdpa_mask
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
 from navgpt_lite.model.hub import Repo, open_repo
-from navgpt_lite.model.prompts import Prompter, load_prompter
-from navgpt_lite.model.weights import load_pretrained, read_config
+from navgpt_lite.model.prompts import Prompter, Style, load_prompter
+from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_config
 from navgpt_lite.recipe import ModelRecipe
 
 LORA_SCALE = 2  # alpha / rank
+
+# On import, bitsandbytes warns that it lacks a CPU kernel which is never used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def _packed_attention(
@@ -54,6 +60,7 @@ class LanguageModel(nn.Module):
     def __init__(self, model: Any, prompter: Prompter, repo: Repo) -> None:
         super().__init__()
         self.model, self.prompter, self.repo = model, prompter, repo
+        self.config = model.config
         self.tokenizer = prompter.tokenizer
         self.stop_ids = prompter.stop_ids
         self.width: int = model.config.hidden_size
@@ -95,6 +102,17 @@ class LanguageModel(nn.Module):
         with hardware.autocast(self.device, self.dtype):
             return self.model.base_model(inputs_embeds=embeds, **options).last_hidden_state
 
+    @contextmanager
+    def without_lora(self) -> Iterator[None]:
+        adapted: list[Any] = [module for module in self.modules() if hasattr(module, "lora_A")]
+        for module in adapted:
+            module.enable_adapters(False)
+        try:
+            yield
+        finally:
+            for module in adapted:
+                module.enable_adapters(True)
+
     def checkpoint_activations(self) -> None:
         """While training, keep only each layer's input and compute the rest twice."""
         self.model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -114,11 +132,13 @@ class Stream:
         self.cache.batch_select_indices(rows.to(self.lm.device))
 
 
-def load_language_model(recipe: ModelRecipe, weights: bool = True) -> LanguageModel:
+def load_language_model(
+    recipe: ModelRecipe, weights: bool = True, style: Style | None = None
+) -> LanguageModel:
     """Load the layers that `recipe` draws with. Without `weights`, shapes on the meta device."""
     repo = open_repo(recipe.lm)
     config = _first_layers(repo, recipe.lm_layers)
-    prompter = load_prompter(repo)
+    prompter = load_prompter(repo, style)
     device = hardware.pick_device()
     options = {"dtype": hardware.pick_dtype(device), "attn_implementation": "packed"}
     if weights:
@@ -129,11 +149,7 @@ def load_language_model(recipe: ModelRecipe, weights: bool = True) -> LanguageMo
                 bnb_4bit_use_double_quant=True,
                 bnb_4bit_compute_dtype=options["dtype"],
             )
-
-        def is_deeper(key: str) -> bool:
-            layer = re.search(r"\.layers\.(\d+)\.", key)
-            return layer is not None and int(layer[1]) >= config.num_hidden_layers
-
+        is_deeper = partial(beyond_layers, layers=config.num_hidden_layers)
         model = load_pretrained(
             AutoModelForCausalLM, repo, is_deeper, config=config, device_map=device, **options
         )

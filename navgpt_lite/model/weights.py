@@ -1,12 +1,17 @@
 """Frozen weights, loaded strictly: transformers would fill a missing tensor at random."""
 
 import pickle
+import re
+import zipfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import logging
 
@@ -18,7 +23,14 @@ NAMES_SHOWN = 3
 
 def read_config(repo: Repo) -> PreTrainedConfig:
     """Return a repo's configuration. A model that needs its own code is refused."""
-    kind = repo.json("config.json").get("model_type")
+    if repo.find("adapter_config.json"):  # transformers would follow it to another model
+        raise UserError(f"{repo.name} is an adapter. Give a whole base model in its place.")
+    fields = repo.json("config.json")
+    if fields.get("quantization_config"):
+        raise UserError(
+            f"{repo.name} is already quantized. Give the original, and set model.four_bit."
+        )
+    kind = fields.get("model_type")
     try:
         return AutoConfig.from_pretrained(repo.folder, trust_remote_code=False)
     except ValueError as error:
@@ -33,8 +45,7 @@ def load_pretrained(
 ) -> Any:
     """Return a frozen model. Tensors in the files go unused only where `spare` says so."""
     repo.weights()
-    logging.disable_progress_bar()
-    with reading(repo.name):
+    with reading(repo.name), quietly():
         model, report = model_class.from_pretrained(
             repo.folder,
             output_loading_info=True,
@@ -51,7 +62,35 @@ def load_pretrained(
     return model.requires_grad_(False).eval()
 
 
-def check_fit(name: str, found: dict[str, torch.Tensor], wanted: dict[str, torch.Tensor]) -> None:
+def beyond_layers(key: str, layers: int) -> bool:
+    """Whether a tensor belongs to a transformer layer after the first `layers`."""
+    index = re.search(r"\blayers?\.(\d+)\.", key)
+    return index is not None and int(index[1]) >= layers
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Map a weight file into memory. A torch file may hold only tensors, so it runs no code."""
+    with reading(path.name):
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        try:
+            found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except (RuntimeError, IndexError, KeyError) as error:
+            raise pickle.UnpicklingError from error
+        if not isinstance(found, dict):
+            raise pickle.UnpicklingError
+    return found.get("state_dict") or found.get("model") or found
+
+
+def fill(module: nn.Module, tensors: dict[str, Tensor], name: str) -> None:
+    """Give a module on the meta device exactly `tensors`, copied into its own types."""
+    wanted = module.state_dict()
+    check_fit(name, tensors, wanted)
+    copies = {key: tensors[key].to(slot.dtype, copy=True) for key, slot in wanted.items()}
+    module.load_state_dict(copies, assign=True)
+
+
+def check_fit(name: str, found: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
     check_tensors(
         name,
         missing=wanted.keys() - found.keys(),
@@ -80,3 +119,16 @@ def reading(name: str) -> Iterator[None]:
         raise UserError(
             f"{name} is damaged, or holds more than plain tensors. Copy or download it again."
         ) from error
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence transformers' bars, and its report of the tensors that were left out on purpose."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **{**kw, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

@@ -1,0 +1,129 @@
+"""A frozen image encoder. Opening one reads only its configuration; weights load on first use."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model import device as hardware
+from navgpt_lite.model.head import Features, FeatureShape
+from navgpt_lite.model.hub import Repo, open_repo
+from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.tile import Pixels
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The whole tile is resized, bicubic and never cropped, so coordinates keep their meaning."""
+
+    size_px: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, images: Sequence[Pixels]) -> Tensor:
+        pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+        if pixels.shape[2:] != (self.size_px, self.size_px):
+            pixels = functional.interpolate(pixels, self.size_px, mode="bicubic", antialias=True)
+        mean, std = torch.tensor([self.mean, self.std])[..., None, None]
+        return (pixels / 255 - mean) / std
+
+
+class Encoder(ABC):
+    """Not a module, so that it stays out of a model's parameters and off its device until used."""
+
+    preprocessing: Preprocessing
+    shape: FeatureShape
+
+    def __init__(self, repo: Repo, recipe: ModelRecipe, depth: int) -> None:
+        self.repo = repo
+        self.layers = recipe.encoder_layers or (depth,)
+        if not all(1 <= layer <= depth for layer in self.layers):
+            raise UserError(
+                f"model.encoder_layers is {list(self.layers)}, but {repo.name} has layers 1 to "
+                f"{depth}. Choose among those, or leave it unset to use the last."
+            )
+        self.device = hardware.pick_device()
+        self.dtype = hardware.pick_dtype(self.device)
+        self._network: nn.Module | None = None
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Pixels], reads: Sequence[str]) -> Features:
+        if self._network is None:
+            self._network = self.load().to(self.device)
+        pixels = self.preprocessing(images).to(self.device, self.dtype)
+        with torch.autocast(self.device.type, enabled=False):
+            features = self._encode(self._network, pixels, reads)
+        return {name: features[name].to(self.dtype) for name in reads}
+
+    def release(self) -> None:
+        """Free the weights, until the next call."""
+        self._network = None
+        torch.cuda.empty_cache()
+
+    @property
+    def pinned(self) -> str:
+        """A value of `model.encoder` that always means these same weights."""
+        return self.repo.pinned
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the features could. Needs no download."""
+        local = [] if self.repo.revision else self.weight_files()
+        stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in local]
+        identity = (self.pinned, stamps, self.layers, self.preprocessing)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def _patches(self, states: Sequence[Tensor]) -> Tensor:
+        """Join one (tiles, tokens, width) for each layer. Class tokens come first and are cut."""
+        grid = self.shape.grid
+        normed = [functional.layer_norm(s[:, -grid * grid :], s.shape[-1:]) for s in states]
+        return torch.cat(normed, dim=-1).unflatten(1, (grid, grid))
+
+    @abstractmethod
+    def weight_files(self) -> list[Path]:
+        """Fetch and return the files that `load` reads."""
+
+    @abstractmethod
+    def load(self, weights: bool = True) -> nn.Module:
+        """Return the frozen network on the CPU, or without `weights` on the meta device."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write, as safetensors, a folder that `open_encoder` reads as this same encoder."""
+
+    @abstractmethod
+    def _encode(self, network: nn.Module, pixels: Tensor, reads: Sequence[str]) -> Features: ...
+
+
+def open_encoder(recipe: ModelRecipe, size_px: int) -> Encoder:
+    """Return the encoder that `recipe` names, for tiles of `size_px`."""
+    # Each kind is imported only when it is used: their libraries take seconds to load.
+    if recipe.encoder.startswith("open_clip:"):
+        from navgpt_lite.model.clip import ClipEncoder
+
+        return ClipEncoder.from_name(recipe)
+    repo = open_repo(recipe.encoder)
+    if repo.find("open_clip_config.json"):
+        from navgpt_lite.model.clip import CONFIG, ClipEncoder
+
+        return ClipEncoder(repo, recipe, repo.json(CONFIG))
+    kind = repo.json("config.json").get("model_type")
+    if kind == "blip-2":
+        from navgpt_lite.model.blip2 import Blip2Encoder
+
+        return Blip2Encoder(repo, recipe)
+    from navgpt_lite.model.vit import VIT_TYPES, VitEncoder
+
+    if kind not in VIT_TYPES:
+        raise UserError(
+            f"{repo.name} is a {kind} model. Set model.encoder to BLIP-2, an open_clip tower, "
+            f"or a model of one of these types: {', '.join(VIT_TYPES)}."
+        )
+    return VitEncoder(repo, recipe, size_px)

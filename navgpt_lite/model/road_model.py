@@ -1,0 +1,145 @@
+"""The whole model: a frozen encoder, a language model, and the head that is trained."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model import device as hardware
+from navgpt_lite.model.encoder import Encoder, open_encoder
+from navgpt_lite.model.head import Example, Features, Head
+from navgpt_lite.model.hub import open_file
+from navgpt_lite.model.language import LanguageModel, load_language_model
+from navgpt_lite.model.weights import read_tensors
+from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.tile import Drawing, Pixels, Roads, TileSpec
+
+
+class RoadModel(nn.Module):
+    """A `Drawer`. Its parameters that require a gradient are all that training changes."""
+
+    def __init__(
+        self, recipe: ModelRecipe, tile: TileSpec, encoder: Encoder, lm: LanguageModel
+    ) -> None:
+        super().__init__()
+        self.recipe, self.tile, self.encoder, self.lm = recipe, tile, encoder, lm
+        self.origin = recipe  # differs for a merged model: the recipe that it was trained with
+        self.device, self.dtype = encoder.device, encoder.dtype
+        self.head = _build_head(recipe, encoder, lm, tile.size_px)
+        self.reads = self.head.reads  # the features that `forward` and `decode` take
+        self.qformer: nn.Module | None = None
+        has_weights = lm.device.type != "meta"
+        if recipe.train_qformer:
+            if not hasattr(encoder, "load_qformer") or "queries" not in self.reads:
+                raise UserError(
+                    f"model.train_qformer is set, but {recipe.encoder} has no Q-Former. "
+                    "Unset it, or set model.encoder to BLIP-2."
+                )
+            self.qformer = encoder.load_qformer(has_weights)
+            self.reads = tuple("tokens" if name == "queries" else name for name in self.reads)
+        if has_weights:
+            self.beside_lm().to(self.device)
+        self.eval()
+
+    def beside_lm(self) -> nn.Module:
+        """Return the trained modules outside the language model."""
+        parts = {"head": self.head, "qformer": self.qformer}
+        return nn.ModuleDict({name: part for name, part in parts.items() if part is not None})
+
+    def example(self, caption: str, roads: Roads, rng: np.random.Generator) -> Example:
+        return self.head.example(caption, roads, rng)
+
+    def forward(self, features: Features, examples: Sequence[Example]) -> Tensor:
+        """Return the loss summed over `examples`."""
+        with hardware.autocast(self.device, self.dtype):
+            return self.head.loss(self.lm, self._for_head(features), examples)
+
+    @torch.no_grad()
+    def decode(self, features: Features) -> list[Drawing]:
+        was_training = self.training
+        self.eval()
+        try:
+            with hardware.autocast(self.device, self.dtype):
+                return self.head.decode(self.lm, self._for_head(features), self.recipe.max_tokens)
+        finally:
+            self.train(was_training)
+
+    def draw(self, images: Sequence[Pixels]) -> list[Drawing]:
+        """Answer tiles of `tile.size_px` a side."""
+        return self.decode(self.encoder(images, self.reads)) if len(images) else []
+
+    @contextmanager
+    def untuned(self) -> Iterator[LanguageModel]:
+        """Lend the whole language model as it was before training, to converse with."""
+        is_folded = self.origin.lora_rank != self.recipe.lora_rank
+        if self.recipe.lm_layers is None and not is_folded:
+            with self.lm.without_lora():
+                yield self.lm
+        else:
+            yield self._whole_lm
+
+    @cached_property
+    def _whole_lm(self) -> LanguageModel:
+        whole = self.origin.model_copy(update={"lm_layers": None, "lora_rank": 0})
+        try:
+            return load_language_model(whole)
+        except UserError as error:
+            raise UserError(
+                f"free conversation needs the untuned {whole.lm}, and this model holds only the "
+                f"layers that draw roads. {error}"
+            ) from error
+
+    def _for_head(self, features: Features) -> Features:
+        features = {name: features[name].to(self.device, self.dtype) for name in self.reads}
+        if self.qformer is not None:
+            features["queries"] = self.qformer(features.pop("tokens")).to(self.dtype)
+        return features
+
+
+def create_model(recipe: ModelRecipe, tile: TileSpec, weights: bool = True) -> RoadModel:
+    """Return an untrained model.
+
+    Without `weights`, no base model is downloaded and the language model is on the meta device:
+    enough to check a recipe, count parameters, make examples and call the encoder.
+    """
+    encoder = open_encoder(recipe, tile.size_px)
+    model = RoadModel(recipe, tile, encoder, load_language_model(recipe, weights))
+    if recipe.projection_from:
+        _start_from_minigpt4(model, recipe.projection_from)
+    return model
+
+
+def _build_head(
+    recipe: ModelRecipe, encoder: Encoder, lm: LanguageModel, size_px: int
+) -> Head[Any]:
+    if recipe.head == "digits":
+        from navgpt_lite.model.digits import DigitsHead
+
+        return DigitsHead(recipe, encoder.shape, lm, size_px)
+    from navgpt_lite.model.pointer import PointerHead
+
+    return PointerHead(recipe, encoder.shape, lm, size_px)
+
+
+def _start_from_minigpt4(model: RoadModel, source: str) -> None:
+    if model.recipe.head != "digits":
+        raise UserError("model.projection_from needs model.head=digits. Change one of the two.")
+    repo, filename = open_file(source)
+    found = read_tensors(repo.file(filename))
+    projection = model.head.get_submodule("projection")
+    start = {}
+    for name, slot in projection.state_dict().items():
+        start[name] = found.get(f"llama_proj.{name}")
+        if not isinstance(start[name], Tensor):
+            raise UserError(f"{source} has no llama_proj.{name}. Give a MiniGPT-4 checkpoint.")
+        if start[name].shape != slot.shape:
+            raise UserError(
+                f"llama_proj.{name} in {source} is {tuple(start[name].shape)}, but this encoder and "
+                f"language model need {tuple(slot.shape)}. Give the checkpoint made for them."
+            )
+    projection.load_state_dict(start)
