@@ -107,7 +107,7 @@ def _read_lines(path: Path, layer: str | None) -> _Side:
     if not file.maybe_pixels:
         on_earth = file.crs and (file.crs.is_geographic or file.crs.is_projected)
         return _Side(path, file.roads, file.crs if on_earth else None)
-    if np.median(steps) > LONGEST_STEP_DEGREES:
+    if np.quantile(steps, 0.5, method="lower") > LONGEST_STEP_DEGREES:
         return _Side(path, file.roads, None)
     if not file.crs and np.abs(file.coverage.bounds).max() <= 180:
         raise UserError(

@@ -1,0 +1,77 @@
+"""Cut imagery and its roads into a dataset of captioned tiles.
+
+navgpt-lite build --images sat/ --masks map/ --out data/mass
+navgpt-lite build --images town.tif --roads town.osm.pbf --out data/town
+navgpt-lite build --images 'https://HOST/{z}/{x}/{y}.jpg' --roads roads.gpkg --out data/web
+navgpt-lite build --images image/ --captions filter_cap.json --out data/paper
+"""
+
+import argparse
+
+from navgpt_lite.cli import run_command
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--images",
+        nargs="+",
+        required=True,
+        metavar="PATH",
+        help="image files, folders of them, or the URL of an XYZ or WMS service",
+    )
+    label = parser.add_mutually_exclusive_group(required=True).add_argument
+    label("--roads", nargs="+", metavar="PATH", help="road centerlines: files or a folder")
+    label("--masks", nargs="+", metavar="PATH", help="road masks: files or a folder")
+    label("--captions", metavar="FILE", help="JSON or JSON Lines of image_id and caption")
+    add("--out", required=True, metavar="DIR", help="a new folder, or a dataset to replace")
+
+    add = parser.add_argument_group("tiles").add_argument
+    add("--split", metavar="NAME", help="put every tile in this split (default: 90/5/5)")
+    add("--tile-size", type=int, metavar="PX", help="default: 224, or a captioned image's own")
+    add(
+        "--resolution",
+        dest="resolution_m",
+        type=float,
+        metavar="M",
+        help="ground metres of a pixel (default: 1, or the image's own without georeferencing)",
+    )
+    add(
+        "--crops",
+        type=float,
+        metavar="N",
+        help="random training crops for each tile of area; 0 for a plain grid (default: 3)",
+    )
+    add(
+        "--empty-share",
+        type=float,
+        metavar="SHARE",
+        help="of training tiles without roads; the paper's is 0.4 (default: at most 0.15)",
+    )
+    add("--max-tiles", type=int, metavar="N", help="to take from a service (default: 10,000)")
+    add("--seed", type=int, help="of crops and splits (default: 0)")
+
+    add = parser.add_argument_group("inputs").add_argument
+    add("--bands", type=bands, metavar="R,G,B", help="band numbers from 1, or one for grey")
+    add("--layer", metavar="NAME", help="the road file's layer")
+    add("--where", metavar="SQL", help="which roads to keep (OpenStreetMap default: drivable)")
+    add("--crs", help="of files that declare none, such as EPSG:32633")
+    add(
+        "--complete",
+        action="store_true",
+        help="the roads label all the imagery, even beyond the outermost of them",
+    )
+
+
+def bands(text: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in text.split(","))
+
+
+def run(args: argparse.Namespace) -> None:
+    from navgpt_lite.data.builder import build_dataset
+
+    print(build_dataset(**{key: value for key, value in vars(args).items() if value is not None}))
+
+
+if __name__ == "__main__":
+    raise SystemExit(run_command("build"))

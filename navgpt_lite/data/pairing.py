@@ -1,0 +1,81 @@
+"""Finding input files, and matching each image with its labels by name."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from navgpt_lite.errors import UserError
+
+Paths = str | Path | Sequence[str | Path]
+
+SPACENET_CHIP = re.compile(r"(aoi_\d+_[a-z]+).*_((?:img|chip)\d+)", re.IGNORECASE)
+LISTED_NAMES = 3
+
+_ROLE = "sat|img|images?|rgb|masks?|labels?|gt|map|roads?"
+_AFFIX = re.compile(rf"^(?:{_ROLE})[_\- .]|[_\- .](?:{_ROLE})$")
+
+
+def find_files(paths: Paths, suffixes: tuple[str, ...]) -> list[Path]:
+    """Return the files named, and those with one of `suffixes` in the folders named, once each."""
+    found: dict[Path, Path] = {}
+    for given in [paths] if isinstance(paths, str | Path) else paths:
+        path = Path(given).expanduser()
+        if not path.exists():
+            raise UserError(f"there is no file or folder at {path}. Check the path.")
+        files = [path]
+        if path.is_dir():
+            files = [
+                file
+                for file in sorted(path.iterdir())
+                if file.suffix.lower() in suffixes and not file.name.startswith(".")
+            ]
+        if not files:
+            raise UserError(
+                f"{path} holds no file that ends in {', '.join(suffixes)}. "
+                "Name the folder that holds the files themselves."
+            )
+        found |= {file.resolve(): file for file in files}
+    return list(found.values())
+
+
+def pairing_key(name: str) -> str:
+    """Return what an image's name and its labels' name have in common."""
+    name = unicodedata.normalize("NFC", name).casefold()
+    chip = SPACENET_CHIP.search(name)
+    return "_".join(chip.groups()) if chip else _AFFIX.sub("", name, count=1)
+
+
+def pair_by_name(images: list[Path], labels: list[Path]) -> dict[Path, Path]:
+    """Return the label file of each image that has one."""
+    named: dict[str, list[Path]] = {}
+    for path in labels:
+        named.setdefault(pairing_key(path.stem), []).append(path)
+    pairs = {}
+    for image in images:
+        matches = named.get(pairing_key(image.stem), [])
+        if len(matches) > 1:
+            raise UserError(f"{listed(matches)} are all named after {image}. Keep one of them.")
+        if matches:
+            pairs[image] = matches[0]
+    return pairs
+
+
+def separate(images: list[Path], masks: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Tell images from masks where one folder holds both, as `1_sat.jpg` and `1_mask.png`."""
+    both = {path.resolve() for path in images} & {path.resolve() for path in masks}
+
+    def is_mask(path: Path) -> bool:
+        return bool({"mask", "label", "gt", "map"} & set(re.split(r"[_\- .]", path.stem.lower())))
+
+    return (
+        [path for path in images if path.resolve() not in both or not is_mask(path)],
+        [path for path in masks if path.resolve() not in both or is_mask(path)],
+    )
+
+
+def listed(paths: Iterable[Path | str]) -> str:
+    """Return the first few names, for a message."""
+    names = [path.name if isinstance(path, Path) else repr(path) for path in paths]
+    more = f" and {len(names) - LISTED_NAMES:,} more" if len(names) > LISTED_NAMES else ""
+    return ", ".join(names[:LISTED_NAMES]) + more

@@ -1,0 +1,111 @@
+"""From labelled scenes to a dataset's rows: survey every block, choose places, cut them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from navgpt_lite.data import tiling
+from navgpt_lite.data.imagery import open_scene
+from navgpt_lite.data.pairing import listed
+from navgpt_lite.data.splits import MIN_LABELLED_TILES, Sampling, choose_tiles
+from navgpt_lite.data.tiling import Block, Source
+from navgpt_lite.data.workers import run_jobs
+from navgpt_lite.data.writer import Row
+from navgpt_lite.errors import UserError
+from navgpt_lite.roads.tile import TileSpec
+from navgpt_lite.terminal import log, track
+
+
+def settle_tile(sources: list[Source], tile: TileSpec, scale_given: bool) -> TileSpec:
+    """Complete `tile` with what only the images can tell: their value range, and any scale."""
+    ranges, georeferenced = [], False
+    for source in sources:
+        with open_scene(source.image, tile, source.crs) as scene:
+            if tile.bands and scene.bands != tile.bands:
+                raise UserError(
+                    f"{scene.name} has {scene.raster.count} band(s), so --bands cannot name band "
+                    f"{max(tile.bands)}."
+                )
+            ranges += [scene.own_range] if scene.own_range else []
+            georeferenced |= scene.crs is not None
+    if ranges:
+        low, high = np.quantile(ranges, 0.5, axis=0, method="lower").tolist()
+        tile = replace(tile, value_range=(low, high))
+    return tile if georeferenced or scale_given else replace(tile, resolution_m=None)
+
+
+def scene_rows(
+    sources: list[Source], tile: TileSpec, sampling: Sampling
+) -> Iterator[tuple[str, Row]]:
+    """Yield each tile with the name of its split."""
+    blocks, scenes, frames = _all_blocks(sources, tile)
+    try:
+        jobs = [
+            (block, sampling.surveyed_crops, (sampling.seed, i)) for i, block in enumerate(blocks)
+        ]
+        surveys = list(track(run_jobs(tiling.survey, jobs), "Reading labels", len(jobs)))
+        tiling.close_files()
+        places = np.concatenate([places for _, places in surveys])
+        owners = np.repeat(np.arange(len(blocks)), [len(places) for _, places in surveys])
+        usable = _usable(places, sources, tile)
+        places, owners = places[usable], owners[usable]
+        splits = np.full(len(places), "", object)
+        for name, chosen in choose_tiles(
+            places, scenes[owners], frames[owners], tile.size_px, sampling
+        ).items():
+            splits[chosen] = name
+        kept = np.flatnonzero(splits != "")
+        groups = np.split(kept, np.flatnonzero(np.diff(owners[kept])) + 1)
+        cuts = [(blocks[owners[g[0]]], surveys[owners[g[0]]][0], places[g]) for g in groups]
+        cut = track(run_jobs(tiling.cut, cuts), "Cutting tiles", len(cuts))
+        for group, rows in zip(groups, cut, strict=True):
+            yield from zip(splits[group], rows, strict=True)
+    finally:
+        tiling.close_files()
+
+
+def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDArray, NDArray]:
+    """Return the blocks, and for each its image's number and its coordinate system's."""
+    blocks, numbers = [], []
+    stems = Counter(source.image.stem for source in sources)
+    for index, source in enumerate(sources):
+        stem = source.image.stem
+        with open_scene(source.image, tile, source.crs) as scene:
+            made = tiling.make_blocks(
+                source, stem if stems[stem] == 1 else f"{stem}~{index}", scene
+            )
+            # An image that is placed nowhere has its ground to itself.
+            frame = 0 if scene.crs else 2 + index if scene.raster.transform.is_identity else 1
+        blocks += made
+        numbers += [(index, frame)] * len(made)
+    scenes, frames = np.transpose(numbers)
+    return blocks, scenes, frames
+
+
+def _usable(places: NDArray, sources: list[Source], tile: TileSpec) -> NDArray[np.bool_]:
+    """Return which places show ground that is labelled, and say how much is not."""
+    grid, valid, has_road = places["on_grid"], places["valid"], places["has_road"]
+    names = listed(source.image for source in sources)
+    if not valid.any():
+        scale = f" at {tile.resolution_m:g} m" if tile.resolution_m else ""
+        raise UserError(
+            f"no tile of {tile.size_px} px{scale} fits in {names}: the imagery is too small, or "
+            "it is no-data (plain white or black). Try a smaller --tile-size or --resolution."
+        )
+    if not (valid & has_road).any() and any(source.coverage for source in sources):
+        raise UserError(f"no road runs over {names}, except over no-data. Check the labels.")
+    usable = valid & places["labelled"]
+    if (usable & grid & has_road).sum() < MIN_LABELLED_TILES and (valid & has_road & ~usable).any():
+        log.warning("The roads span few whole tiles, so every tile with a road counts as labelled.")
+        usable |= valid & has_road
+    if (grid & ~valid).any():
+        log.info(f"Left out {(grid & ~valid).sum() / grid.sum():.0%} of the ground: no-data.")
+    if (grid & valid & ~usable).any():
+        log.warning(
+            f"Left out {(grid & valid & ~usable).sum() / grid.sum():.0%} of the ground: it lies "
+            "beyond the outermost roads. If it truly has no roads, add --complete."
+        )
+    return usable

@@ -1,0 +1,184 @@
+"""Giving each image its labels: a mask, or roads in the scene's pixels."""
+
+from pathlib import Path
+
+import numpy as np
+import shapely
+from rasterio.crs import CRS
+
+from navgpt_lite.data.imagery import Scene, open_scene
+from navgpt_lite.data.pairing import SPACENET_CHIP, listed, pair_by_name, pairing_key
+from navgpt_lite.data.projection import LONLAT, apply, reproject
+from navgpt_lite.data.raster import open_raster
+from navgpt_lite.data.tiling import Source
+from navgpt_lite.data.vectors import RoadFile, read_pixel_csv
+from navgpt_lite.errors import UserError
+from navgpt_lite.roads.geometry import from_lines, to_lines
+from navgpt_lite.roads.tile import Roads, TileSpec
+from navgpt_lite.terminal import log
+
+OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
+MIN_PIXEL_EXTENT = 4  # roads that span less are in degrees, not pixels
+DECIMALS = 4  # of a pixel: far above the noise of reprojection, so shared vertices stay shared
+
+
+def mask_sources(images: list[Path], masks: list[Path], crs: CRS | None) -> list[Source]:
+    """Pair images with masks by name, or else by lying on the same ground."""
+    pairs = {images[0]: masks[0]} if len(images) == len(masks) == 1 else pair_by_name(images, masks)
+    spare = {_place(mask): mask for mask in masks if mask not in set(pairs.values())}
+    for image in images:
+        place = _place(image) if spare and image not in pairs else None
+        if place and place in spare:
+            pairs[image] = spare[place]
+    for image, mask in pairs.items():
+        with open_raster(image) as picture, open_raster(mask) as labels:
+            if picture.shape != labels.shape:
+                raise UserError(
+                    f"the mask {mask} is {labels.width} x {labels.height} px, but its image "
+                    f"{image} is {picture.width} x {picture.height}. Export both on one grid."
+                )
+            shift = ~picture.transform @ labels.transform
+            if picture.crs and labels.crs and not shift.almost_equals(shift.identity(), 0.5):
+                raise UserError(
+                    f"the mask {mask} covers {_extent(labels.bounds)}, but its image {image} "
+                    f"covers {_extent(picture.bounds)}. Export both on one grid."
+                )
+    sources = [Source(image, pairs[image], crs=crs) for image in images if image in pairs]
+    return _all_paired(sources, images, masks)
+
+
+def csv_sources(
+    images: list[Path], tables: list[Path], tile: TileSpec, crs: CRS | None
+) -> list[Source]:
+    named = {pairing_key(name): roads for t in tables for name, roads in read_pixel_csv(t).items()}
+    sources = []
+    for image in images:
+        if (roads := named.get(pairing_key(image.stem))) is not None:
+            with open_scene(image, tile, crs) as scene:
+                sources.append(
+                    Source(image, [apply(~scene.scale, road) for road in roads], crs=crs)
+                )
+    return _all_paired(sources, images, tables)
+
+
+def vector_sources(
+    images: list[Path], files: list[RoadFile], tile: TileSpec, crs: CRS | None, complete: bool
+) -> list[Source]:
+    """Give each image the road file named after it, or else every road that lies on it.
+
+    One file of a set named after the images labels its image whole. Any other file labels only
+    the ground that it spans, unless `complete`.
+    """
+    paths = [file.path for file in files]
+    named, by_path = pair_by_name(images, paths), dict(zip(paths, files, strict=True))
+    owned = {path for path in named.values() if len(files) > 1 or SPACENET_CHIP.search(path.stem)}
+    shared = [_Located(file, crs) for file in files if file.path not in owned]
+    sources, missed = [], None
+    for image in images:
+        own = named.get(image)
+        candidates = [_Located(by_path[own], crs)] if own in owned else shared
+        with open_scene(image, tile, crs or next((c.crs for c in candidates), None)) as scene:
+            if not scene.crs and len(images) > 1 and own not in owned:
+                candidates = [c for c in shared if c.file.path == own or not c.file.maybe_pixels]
+            found = [candidate.on(scene) for candidate in candidates]
+            roads = [road for roads, _ in found for road in roads]
+            coverage = shapely.union_all([area for _, area in found])
+            if not roads and any(candidate.file.roads for candidate in candidates):
+                missed = missed or _no_overlap(candidates[0], scene)
+                if own in owned:
+                    raise _no_overlap(candidates[0], scene)
+            whole = own in owned or (complete and bool(candidates))
+            if whole or roads or not coverage.is_empty:
+                sources.append(Source(image, roads, None if whole else coverage, scene.crs))
+    if missed and not any(source.labels for source in sources):
+        raise missed
+    return _all_paired(sources, images, paths)
+
+
+class _Located:
+    """A road file, indexed so that each scene converts only the roads near it."""
+
+    def __init__(self, file: RoadFile, crs: CRS | None) -> None:
+        self.file, self.crs = file, file.crs or crs
+        self.tree = shapely.STRtree(to_lines(file.roads))
+
+    def on(self, scene: Scene) -> tuple[Roads, shapely.Geometry]:
+        """Return the roads that touch a scene and the part of it labelled, in its pixels."""
+        if self.file.coverage.is_empty:
+            return [], shapely.Polygon()
+        self._check(scene)
+        outline = self.outline(scene)
+        if not outline.is_valid:
+            return [], shapely.Polygon()
+        near = self.tree.geometries[np.sort(self.tree.query(outline, "intersects"))]
+        area = (self.file.coverage & outline).segmentize(outline.length / OUTLINE_POINTS)
+
+        def to_scene(points: np.ndarray) -> np.ndarray:
+            pixels = scene.from_map(points, self.crs) if scene.crs else apply(~scene.scale, points)
+            return pixels.round(DECIMALS)
+
+        labelled = shapely.convex_hull(shapely.transform(area, to_scene))
+        return from_lines(shapely.transform(near, to_scene)), labelled
+
+    def outline(self, scene: Scene) -> shapely.Polygon:
+        """Return a scene's outline in this file's coordinates."""
+        if not scene.crs:
+            return shapely.box(0, 0, *scene.source_size)
+        box = shapely.box(0, 0, scene.width, scene.height)
+        points = shapely.get_coordinates(box.segmentize(box.length / OUTLINE_POINTS))
+        return shapely.Polygon(scene.to_map(points, self.crs))
+
+    def _check(self, scene: Scene) -> None:
+        file = self.file
+        if scene.crs:
+            file.known_crs(self.crs)
+        left, top, right, bottom = file.coverage.bounds
+        in_pixels = file.maybe_pixels and max(right - left, bottom - top) >= MIN_PIXEL_EXTENT
+        if not scene.crs and not in_pixels:
+            raise UserError(
+                f"{scene.name} has no CRS or georeferencing, so the map coordinates of {file.path} "
+                "cannot be placed on it. Give it a world file, or give roads in its pixels."
+            )
+
+
+def _no_overlap(roads: _Located, scene: Scene) -> UserError:
+    lines, outline = shapely.multilinestrings(roads.tree.geometries), roads.outline(scene)
+    advice = "Check that both show the same place, and that each has the right CRS."
+    if shapely.transform(lines, np.fliplr).intersects(outline):
+        advice = f"The axes look swapped in {roads.file.path.name}: x or longitude comes first."
+    unit = roads.crs if scene.crs else "pixels"
+    if scene.crs and not scene.raster.crs:
+        advice += f" The image declares no CRS and was taken to be in {scene.crs}; see --crs."
+    return UserError(
+        f"none of the {len(roads.file.roads):,} roads in {roads.file.path} touches {scene.name}.\n"
+        f"  roads: {_extent(lines.bounds)}    image: {_extent(outline.bounds)}    ({unit})\n"
+        f"  {advice}"
+    )
+
+
+def _extent(bounds: tuple[float, ...]) -> str:
+    left, bottom, right, top = bounds
+    return f"x {left:.7g} to {right:.7g}, y {bottom:.7g} to {top:.7g}"
+
+
+def _place(path: Path) -> tuple[float, ...] | None:
+    with open_raster(path) as raster:
+        if not raster.crs:
+            return None
+        corners = reproject(np.reshape(raster.bounds, (2, 2)), raster.crs, LONLAT)
+        return tuple(corners.round(6).ravel())
+
+
+def _all_paired(sources: list[Source], images: list[Path], labels: list[Path]) -> list[Source]:
+    """Report the images without labels, which are left out and never taught as empty."""
+    paired = {source.image for source in sources}
+    unpaired = [image for image in images if image not in paired]
+    if not sources:
+        raise UserError(
+            f"no image pairs with any labels, by name or by location.\n  images: {listed(images)}"
+            f"\n  labels: {listed(labels) or 'none'}\n"
+            "  Name them alike, as 12_sat.jpg and 12_mask.png."
+        )
+    if unpaired:
+        log.warning(f"Left out {len(unpaired):,} unpaired, with no labels: {listed(unpaired)}")
+    return sources
