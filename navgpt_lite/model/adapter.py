@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.model.encoder import open_encoder
+from navgpt_lite.model.encoder import Encoder, open_encoder
 from navgpt_lite.model.hub import Repo, is_local, open_repo
 from navgpt_lite.model.language import LORA_SCALE, load_language_model
 from navgpt_lite.model.manifest import (
@@ -23,7 +22,7 @@ from navgpt_lite.model.manifest import (
     read_manifest,
 )
 from navgpt_lite.model.road_model import RoadModel
-from navgpt_lite.model.weights import check_fit, read_tensors
+from navgpt_lite.model.weights import check_fit, read_tensors, save_tensors
 from navgpt_lite.recipe import ModelRecipe
 
 HEAD, LORA, LORA_CONFIG = "head.safetensors", "adapter_model.safetensors", "adapter_config.json"
@@ -51,10 +50,7 @@ def save_adapter(model: RoadModel, folder: Path, training: dict[str, Any] | None
             tile=model.tile,
             preprocessing=model.encoder.preprocessing,
             prompt_style=model.lm.prompter.style,
-            bases={
-                "encoder": checksum(model.encoder.weight_files()),
-                "lm": checksum(model.lm.repo.weights()),
-            },
+            bases=_base_checksums(model.encoder, model.lm.repo),
             files=list_files(draft),
             training=training or {},
         )
@@ -70,19 +66,13 @@ def load_model(source: str | Path) -> RoadModel:
     fetch_files(repo, manifest)
     is_adapter = manifest.kind == "adapter"
     recipe = manifest.model if is_adapter else _merged_recipe(repo, manifest)
-    if is_adapter:
-        check_bases_are_public(repo, recipe)
+    if repo.revision:
+        _refuse_local_bases(repo, manifest.model)
 
-    try:
-        encoder = open_encoder(recipe, manifest.tile.size_px)
-        if is_adapter:
-            _check_base(manifest, "encoder", encoder.weight_files())
-            _check_base(manifest, "lm", open_repo(recipe.lm).weights())
-    except UserError as error:
-        raise UserError(
-            f"{repo.name} cannot use its base models. {error}\n"
-            f"If one has moved, correct model.encoder or model.lm in {MANIFEST}."
-        ) from error
+    if is_adapter:
+        _check_bases(repo, manifest)
+
+    encoder = open_encoder(recipe, manifest.tile.size_px)
     encoder.preprocessing = replace(manifest.preprocessing, size_px=encoder.preprocessing.size_px)
     lm = load_language_model(recipe, style=manifest.prompt_style)
     model = RoadModel(recipe, manifest.tile, encoder, lm)
@@ -94,18 +84,14 @@ def load_model(source: str | Path) -> RoadModel:
     return model
 
 
-def check_bases_are_public(repo: Repo, recipe: ModelRecipe) -> None:
+def _refuse_local_bases(repo: Repo, recipe: ModelRecipe) -> None:
     """A model from the Hub may not name files on this machine."""
     for name in (recipe.encoder, recipe.lm):
-        if repo.revision and is_local(name):
+        if is_local(name):
             raise UserError(
                 f"{repo.name} is from the Hub but names the local path {name!r} as a base model, "
-                "so it is not loaded. Ask its author to merge it and push that."
+                "so it is not loaded. Ask its author to upload it with `navgpt-lite push`."
             )
-
-
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    save_file({key: tensor.detach().contiguous().cpu() for key, tensor in tensors.items()}, path)
 
 
 def _merged_recipe(repo: Repo, manifest: Manifest) -> ModelRecipe:
@@ -113,17 +99,30 @@ def _merged_recipe(repo: Repo, manifest: Manifest) -> ModelRecipe:
     inside = {
         "encoder": str(repo.folder / ("" if is_stock else ENCODER_FOLDER)),
         "lm": str(repo.folder / ("" if is_stock else LM_FOLDER)),
+        "four_bit": manifest.requantize,
         "lora_rank": 0,
-        "train_qformer": False,
+        "train_qformer": manifest.model.train_qformer and not is_stock,
     }
     return manifest.model.model_copy(update=inside)
 
 
-def _check_base(manifest: Manifest, part: Any, files: list[Path]) -> None:
-    if checksum(files) != manifest.bases.get(part):
-        raise UserError(
-            f"{getattr(manifest.model, part)} does not hold the weights that it was trained on."
-        )
+def _base_checksums(encoder: Encoder, lm: Repo) -> dict[str, str]:
+    return {"encoder": checksum(encoder.weight_files()), "lm": checksum(lm.weights())}
+
+
+def _check_bases(repo: Repo, manifest: Manifest) -> None:
+    recipe = manifest.model
+    advice = f"To use a copy from elsewhere, set model.encoder or model.lm in its {MANIFEST}."
+    try:
+        found = _base_checksums(open_encoder(recipe, manifest.tile.size_px), open_repo(recipe.lm))
+    except UserError as error:
+        raise UserError(f"{repo.name} needs its base models: {error}\n  {advice}") from error
+    for part, digest in found.items():
+        if digest != manifest.bases.get(part):
+            raise UserError(
+                f"{getattr(recipe, part)} is the wrong base for {repo.name}: it does not hold the "
+                f"weights that the adapter was trained on.\n  {advice}"
+            )
 
 
 def _restore(slots: dict[str, Tensor], repo: Repo, filename: str) -> None:
@@ -148,7 +147,7 @@ def _peft_config(model: RoadModel) -> dict[str, Any]:
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name if base.revision else base.pinned,
+        "base_model_name_or_path": base.name if base.revision else base.folder.name,
         "revision": base.revision,
         "r": model.recipe.lora_rank,
         "lora_alpha": LORA_SCALE * model.recipe.lora_rank,

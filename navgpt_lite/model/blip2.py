@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import Blip2Config, Blip2QFormerModel, Blip2VisionModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
@@ -18,7 +17,7 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from navgpt_lite.model.encoder import Encoder, Preprocessing
 from navgpt_lite.model.head import Features, FeatureShape
 from navgpt_lite.model.hub import Repo
-from navgpt_lite.model.weights import fill, read_config, read_tensors
+from navgpt_lite.model.weights import fill, read_config, read_tensors, save_tensors
 from navgpt_lite.recipe import ModelRecipe
 
 QFORMER = ("qformer.", "query_tokens")
@@ -90,7 +89,7 @@ class Blip2Encoder(Encoder):
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
-        save_file(self.load().state_dict(), folder / "model.safetensors")
+        save_tensors(self.load().state_dict(), folder / "model.safetensors")
 
     def _fill(self, module: nn.Module, prefixes: tuple[str, ...]) -> None:
         tensors = {

@@ -12,14 +12,13 @@ from typing import Any
 import open_clip
 import torch
 from open_clip.model import _build_vision_tower
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.encoder import Encoder, Preprocessing
 from navgpt_lite.model.head import Features, FeatureShape
 from navgpt_lite.model.hub import Repo, open_file, open_repo
-from navgpt_lite.model.weights import fill, read_tensors
+from navgpt_lite.model.weights import fill, read_tensors, save_tensors
 from navgpt_lite.recipe import ModelRecipe
 
 CONFIG = "open_clip_config.json"
@@ -96,7 +95,7 @@ class ClipEncoder(Encoder):
     def save(self, folder: Path) -> None:
         folder.mkdir()
         (folder / CONFIG).write_text(json.dumps(self.config, indent=2))
-        save_file(self.load().state_dict(prefix=TOWER), folder / WEIGHTS[0])
+        save_tensors(self.load().state_dict(prefix=TOWER), folder / WEIGHTS[0])
 
     def _encode(self, network: Any, pixels: Tensor, reads: Sequence[str]) -> Features:
         indices = sorted({layer - 1 for layer in self.layers})

@@ -81,9 +81,14 @@ def open_repo(name: str) -> Repo:
     return Repo(repo_id, folder, folder.name, listing)
 
 
+def location(name: str) -> str:
+    """Return the path or Hub id within a base model's name."""
+    return name.split(":", 2)[-1] if name.startswith("open_clip:") else name
+
+
 def is_local(name: str) -> bool:
     """Whether a base model's name in a recipe could mean a path on this machine."""
-    path = Path(name.split(":", 2)[-1] if name.startswith("open_clip:") else name)
+    path = Path(location(name))
     return path.is_absolute() or path.expanduser().exists()
 
 

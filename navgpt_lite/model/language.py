@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -28,6 +27,7 @@ from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_confi
 from navgpt_lite.recipe import ModelRecipe
 
 LORA_SCALE = 2  # alpha / rank
+BLIP2_PARTS = ("vision_model.", "qformer.", "query_tokens", "language_projection.")
 
 # On import, bitsandbytes warns that it lacks a CPU kernel which is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -115,7 +115,7 @@ class LanguageModel(nn.Module):
 
     def checkpoint_activations(self) -> None:
         """While training, keep only each layer's input and compute the rest twice."""
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.activation_checkpointing_enable({"use_reentrant": False})
 
 
 class Stream:
@@ -149,9 +149,16 @@ def load_language_model(
                 bnb_4bit_use_double_quant=True,
                 bnb_4bit_compute_dtype=options["dtype"],
             )
-        is_deeper = partial(beyond_layers, layers=config.num_hidden_layers)
+
+        def is_spare(key: str) -> bool:
+            is_deeper = recipe.lm_layers is not None and beyond_layers(key, recipe.lm_layers)
+            return is_deeper or key.startswith(BLIP2_PARTS)
+
+        if repo.json("config.json")["model_type"] == "blip-2":
+            options["key_mapping"] = {r"^language_model\.": ""}
+
         model = load_pretrained(
-            AutoModelForCausalLM, repo, is_deeper, config=config, device_map=device, **options
+            AutoModelForCausalLM, repo, is_spare, config=config, device_map=device, **options
         )
     else:
         with torch.device("meta"):
@@ -169,6 +176,8 @@ def load_language_model(
 
 def _first_layers(repo: Repo, layers: int | None) -> PreTrainedConfig:
     config = read_config(repo)
+    if config.model_type == "blip-2":  # as `merge` writes
+        config = config.text_config
     kinds = getattr(config, "layer_types", None) or []
     if type(config) not in AutoModelForCausalLM._model_mapping or not (
         hasattr(config, "rope_parameters") and set(kinds) <= {"full_attention", "sliding_attention"}

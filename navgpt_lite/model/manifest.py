@@ -30,9 +30,10 @@ class Manifest(BaseModel):
     tile: TileSpec
     preprocessing: Preprocessing
     prompt_style: Style
-    bases: dict[Literal["encoder", "lm"], str]  # checksums of the weights that training saw
+    bases: dict[str, str]  # checksums of the "encoder" and "lm" weights that training saw
     files: dict[str, str]  # the model's own files, with their checksums
     training: dict[str, Any] = {}
+    requantize: bool = False  # a merged language model is put in 4 bits again as it loads
 
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"

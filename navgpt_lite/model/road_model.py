@@ -139,7 +139,7 @@ def _start_from_minigpt4(model: RoadModel, source: str) -> None:
             raise UserError(f"{source} has no llama_proj.{name}. Give a MiniGPT-4 checkpoint.")
         if start[name].shape != slot.shape:
             raise UserError(
-                f"llama_proj.{name} in {source} is {tuple(start[name].shape)}, but this encoder and "
-                f"language model need {tuple(slot.shape)}. Give the checkpoint made for them."
+                f"llama_proj.{name} in {source} is {tuple(start[name].shape)}, but these base "
+                f"models need {tuple(slot.shape)}. Give the checkpoint that was made for them."
             )
     projection.load_state_dict(start)

@@ -14,7 +14,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.model.encoder import Encoder, Preprocessing
 from navgpt_lite.model.head import Features, FeatureShape
 from navgpt_lite.model.hub import Repo
-from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_config
+from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_config, save_tensors
 from navgpt_lite.recipe import ModelRecipe
 
 # Each of these keeps its patches last and in reading order, and takes other image sizes.
@@ -70,7 +70,8 @@ class VitEncoder(Encoder):
         return load_pretrained(AutoModel, self.repo, is_spare, **options)
 
     def save(self, folder: Path) -> None:
-        self.load().save_pretrained(folder)
+        self.config.save_pretrained(folder)
+        save_tensors(self.load().state_dict(), folder / "model.safetensors")
         (folder / PREPROCESSOR).write_text(json.dumps(self.repo.json(PREPROCESSOR), indent=2))
 
     def _encode(self, network: nn.Module, pixels: Tensor, reads: Sequence[str]) -> Features:

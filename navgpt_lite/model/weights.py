@@ -1,6 +1,5 @@
 """Frozen weights, loaded strictly: transformers would fill a missing tensor at random."""
 
-import pickle
 import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator
@@ -9,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import logging
@@ -44,8 +42,9 @@ def load_pretrained(
     model_class: Any, repo: Repo, spare: Callable[[str], bool], **options: Any
 ) -> Any:
     """Return a frozen model. Tensors in the files go unused only where `spare` says so."""
-    repo.weights()
-    with reading(repo.name), quietly():
+    for path in repo.weights():
+        read_tensors(path)  # only maps the file, and names it if it is damaged
+    with quietly():
         model, report = model_class.from_pretrained(
             repo.folder,
             output_loading_info=True,
@@ -70,16 +69,23 @@ def beyond_layers(key: str, layers: int) -> bool:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Map a weight file into memory. A torch file may hold only tensors, so it runs no code."""
-    with reading(path.name):
+    try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        try:
-            found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except (RuntimeError, IndexError, KeyError) as error:
-            raise pickle.UnpicklingError from error
-        if not isinstance(found, dict):
-            raise pickle.UnpicklingError
-    return found.get("state_dict") or found.get("model") or found
+        found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return found.get("state_dict") or found.get("model") or found
+    except Exception as error:  # torch raises nearly any type for a file that is not its own
+        raise UserError(
+            f"{path} is damaged, or holds more than plain tensors. Copy or download it again."
+        ) from error
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would make the file private, whatever the umask
+    plain = {key: tensor.detach().contiguous().cpu() for key, tensor in tensors.items()}
+    save_file(plain, path, metadata={"format": "pt"})
+    path.chmod(mode)
 
 
 def fill(module: nn.Module, tensors: dict[str, Tensor], name: str) -> None:
@@ -108,17 +114,6 @@ def check_tensors(name: str, **faults: Collection[str]) -> None:
                 f"{name} does not fit its configuration; {fault} tensors: {shown}{more}. "
                 "Check that it is the model you meant, and copy or download it again."
             )
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Name the file or repo whose weights cannot be read."""
-    try:
-        yield
-    except (SafetensorError, pickle.UnpicklingError, EOFError) as error:
-        raise UserError(
-            f"{name} is damaged, or holds more than plain tensors. Copy or download it again."
-        ) from error
 
 
 @contextmanager

@@ -1,0 +1,138 @@
+"""Checkpoints with random weights, at any size, in the file layouts of the real repos."""
+
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from navgpt_lite.model.prompts import VICUNA_SYSTEM
+
+BLOCK = 1_000_003  # random numbers, repeated to fill large tensors; prime, so that rows differ
+OUTPUT_GAIN = 3  # a frozen random output layer must still be able to make a token near certain
+VICUNA_7B = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+}
+CORPUS = [
+    VICUNA_SYSTEM,
+    "USER: Find the roads in this aerial image and give their image coordinates. ASSISTANT:",
+    "Found 2 roads. Image coordinates are as follows: [[(0, 12), (34, 5)], [(67, 8), (9, 10)]]",
+    "Is there a road in this aerial image? Found a road No roads found Found 1 road.",
+]
+
+
+def write_blip2(
+    folder: Path, vision: dict[str, int], qformer: dict[str, int], sharded: bool = False
+) -> Path:
+    """As Salesforce/blip2-itm-vit-g, or `sharded` as blip2-flan-t5-xxl. No sizes: the true ones."""
+    config = transformers.Blip2Config(
+        vision_config=vision, qformer_config={**qformer, "use_qformer_text_input": not sharded}
+    )
+    tensors = _random(lambda: transformers.Blip2ForImageTextRetrieval(config), torch.float32)
+    config.save_pretrained(folder)
+    if not sharded:
+        save_file(dict(tensors), folder / "model.safetensors")
+        return folder
+    ours = {k: t for k, t in tensors.items() if k.startswith(("vision_model", "qformer", "query"))}
+    shards = [ours, {"language_model.shared.weight": torch.zeros(8, 8)}]
+    _write_shards(folder, "model.safetensors", [shard.copy for shard in shards], save_file)
+    return folder
+
+
+def write_vicuna(folder: Path, sizes: dict[str, int]) -> Path:
+    """As lmsys/vicuna-7b-v1.5: fp16 .bin shards, and a sentencepiece file with no chat template."""
+    folder.mkdir(parents=True)
+    pieces = _write_tokenizer(folder)
+    config = transformers.LlamaConfig(
+        **{"vocab_size": pieces, **sizes}, max_position_embeddings=4096, pad_token_id=0
+    )
+    config.save_pretrained(folder)
+    # Sampling settings without do_sample: transformers reads this, but refuses to save it.
+    generation = {"bos_token_id": 1, "eos_token_id": 2, "temperature": 0.9, "top_p": 0.6}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+
+    def shard(half: int) -> dict[str, Tensor]:
+        tensors = _random(lambda: transformers.LlamaForCausalLM(config), torch.float16, half)
+        # Checkpoints of Vicuna's age also stored this constant.
+        return tensors | {f"model.layers.{half}.self_attn.rotary_emb.inv_freq": torch.ones(1)}
+
+    _write_shards(folder, "pytorch_model.bin", [lambda: shard(0), lambda: shard(1)], torch.save)
+    return folder
+
+
+def write_vit(folder: Path, config: Any) -> Path:
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    colours = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    (folder / "preprocessor_config.json").write_text(json.dumps(colours))
+    return folder
+
+
+def _random(
+    build: Callable[[], nn.Module], dtype: torch.dtype, half: int | None = None
+) -> dict[str, Tensor]:
+    """Return weights that keep activations near 1: all of a model's, or one `half` of them."""
+    with torch.device("meta"):
+        slots = list(build().state_dict().items())
+    middle = len(slots) // 2
+    slots = slots if half is None else slots[middle:] if half else slots[:middle]
+    generator = torch.Generator().manual_seed(half or 0)
+    tensors = {}
+    for name, slot in slots:
+        if slot.ndim == 1:
+            tensors[name] = torch.full(slot.shape, float(name.endswith("weight")), dtype=dtype)
+            continue
+        scale = 1 if "embed_tokens" in name or "query_tokens" in name else slot[0].numel() ** -0.5
+        block = torch.randn(min(slot.numel(), BLOCK), generator=generator) * scale
+        block = (block * (OUTPUT_GAIN if "lm_head" in name else 1)).to(dtype)
+        whole, rest = divmod(slot.numel(), len(block))
+        tensors[name] = torch.cat([block] * whole + [block[:rest]]).view(slot.shape)
+    return tensors
+
+
+def _write_shards(
+    folder: Path, filename: str, shards: list[Callable[[], dict[str, Tensor]]], save: Any
+) -> None:
+    stem, suffix = filename.split(".")
+    shard_of: dict[str, str] = {}
+    for number, make in enumerate(shards, 1):
+        name, tensors = f"{stem}-{number:05}-of-{len(shards):05}.{suffix}", make()
+        save(tensors, folder / name)
+        shard_of |= dict.fromkeys(tensors, name)
+        del tensors
+    index = {"metadata": {}, "weight_map": shard_of}
+    (folder / f"{filename}.index.json").write_text(json.dumps(index))
+
+
+def _write_tokenizer(folder: Path) -> int:
+    """Train a small tokenizer with Llama's settings, and return its number of pieces."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=512,
+        hard_vocab_limit=False,
+        byte_fallback=True,
+        split_digits=True,
+        character_coverage=1.0,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        num_threads=1,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | special))
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).vocab_size()
