@@ -20,6 +20,10 @@ def length(road: Road) -> float:
     return float(np.hypot(*(road[1:] - road[:-1]).T).sum())
 
 
+def sizes(segments: Segments) -> NDArray[np.float64]:
+    return np.hypot(*(segments[:, 1] - segments[:, 0]).T)
+
+
 def ends(road: Road) -> tuple[Point, Point]:
     return (road.item(0, 0), road.item(0, 1)), (road.item(-1, 0), road.item(-1, 1))
 
@@ -49,6 +53,24 @@ def to_segments(roads: Roads) -> tuple[Segments, NDArray[np.intp]]:
     owners = np.repeat(np.arange(len(roads)), [len(road) for road in roads])
     real = (owners[1:] == owners[:-1]) & (points[1:] != points[:-1]).any(axis=1)
     return np.stack([points[:-1], points[1:]], axis=1)[real], owners[1:][real]
+
+
+def to_pieces(roads: Roads, longest_px: float) -> tuple[Segments, NDArray[np.intp]]:
+    """Like `to_segments`, with each segment cut into equal pieces no longer than given."""
+    segments, owners = to_segments(roads)
+    counts = np.ceil(sizes(segments) / longest_px).astype(np.intp)
+    parent = np.repeat(np.arange(len(segments)), counts)
+    number = np.arange(len(parent)) - (counts.cumsum() - counts)[parent]
+    shares = np.column_stack([number, number + 1]) / counts[parent, None]
+    return between(segments[parent], shares), owners[parent]
+
+
+def between(segments: Segments, shares: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the points at (segments, n) `shares` of the way along each segment.
+
+    Shares of 0 and 1 give the ends bit for bit, so junctions stay shared.
+    """
+    return segments[:, :1] * (1 - shares[..., None]) + segments[:, 1:] * shares[..., None]
 
 
 def from_segments(segments: Segments) -> Roads:
@@ -87,10 +109,9 @@ def clip(roads: Roads, box: Box) -> Roads:
     enter = np.where(step == 0, 0, sides[0]).max(axis=1, initial=0)
     leave = np.where(step == 0, 1, sides[1]).min(axis=1, initial=1)
     inside = enter < leave
-    shares = np.stack([enter, leave], axis=1)[inside, :, None]
+    shares = np.stack([enter, leave], axis=1)[inside]
     segments, owners = segments[inside], owners[inside]
-    # Written so that an uncut end keeps its every bit, and junctions stay shared.
-    cut = (segments[:, :1] * (1 - shares) + segments[:, 1:] * shares).clip(low, high)
+    cut = between(segments, shares).clip(low, high)
     breaks = (owners[1:] != owners[:-1]) | (cut[1:, 0] != cut[:-1, 1]).any(axis=1)
     runs = np.split(cut, np.flatnonzero(breaks) + 1) if len(cut) else []
     parts = [np.concatenate([run[:1, 0], run[:, 1]]) for run in runs]

@@ -1,5 +1,7 @@
 """Turns lines that nearly meet into a network whose roads share their nodes exactly."""
 
+from collections.abc import Container
+
 import numpy as np
 import shapely
 from numpy.typing import NDArray
@@ -7,18 +9,22 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from navgpt_lite.roads.geometry import (
+    Point,
     Segments,
+    between,
     degrees,
     ends,
     from_lines,
     from_segments,
     length,
     simplify,
+    sizes,
     split_at_junctions,
     to_lines,
+    to_pieces,
     to_segments,
 )
-from navgpt_lite.roads.tile import Roads
+from navgpt_lite.roads.tile import Road, Roads
 
 PARALLEL_COSINE = 0.85  # two lines within about 30 degrees may be one road
 DOUBLE_SHARE = 0.6  # of the snapping distance: parallel lines nearer than this are one road
@@ -37,25 +43,25 @@ def connect(roads: Roads, snap_px: float) -> Roads:
     return drop_stubs(merge_junctions(roads, snap_px / 2), snap_px)
 
 
-def drop_spurs(roads: Roads, shortest_px: float) -> Roads:
+def drop_spurs(roads: Roads, shortest_px: float, settled: Container[Point] = ()) -> Roads:
     """Drop the short dead ends that branch from a junction."""
     degree = degrees(roads)
     kept = [
         road
         for road in roads
-        if sum(degree[end] == 1 for end in ends(road)) != 1 or length(road) >= shortest_px
+        if sum(degree[end] == 1 for end in ends(road)) != 1 or _stands(road, shortest_px, settled)
     ]
     return split_at_junctions(kept) if len(kept) < len(roads) else roads
 
 
-def drop_stubs(roads: Roads, shortest_px: float) -> Roads:
+def drop_stubs(roads: Roads, shortest_px: float, settled: Container[Point] = ()) -> Roads:
     """Drop short dead ends, then short roads that meet no other."""
-    roads = drop_spurs(roads, shortest_px)
+    roads = drop_spurs(roads, shortest_px, settled)
     degree = degrees(roads)
     return [
         road
         for road in roads
-        if max(degree[end] for end in ends(road)) > 2 or length(road) >= shortest_px
+        if max(degree[end] for end in ends(road)) > 2 or _stands(road, shortest_px, settled)
     ]
 
 
@@ -82,14 +88,14 @@ def merge_junctions(roads: Roads, within_px: float) -> Roads:
     return split_at_junctions(moved)
 
 
-def join_loose_ends(roads: Roads, snap_px: float) -> Roads:
+def join_loose_ends(roads: Roads, snap_px: float, settled: Container[Point] = ()) -> Roads:
     """Extend each dead end to the nearest road, reaching further ahead than to the side."""
     degree = degrees(roads)
     loose = [
         (index, side)
         for index, road in enumerate(roads)
         for side, end in zip((0, -1), ends(road), strict=True)
-        if degree[end] == 1
+        if degree[end] == 1 and end not in settled
     ]
     if not loose:
         return roads
@@ -103,8 +109,7 @@ def join_loose_ends(roads: Roads, snap_px: float) -> Roads:
     segments, owners = to_segments(roads)
     tip, target = shapely.STRtree(shapely.linestrings(segments)).query(probes, "dwithin", snap_px)
     # An end may close a loop on its own road, but not on the stretch that leads up to it.
-    sizes = np.hypot(*(segments[:, 1] - segments[:, 0]).T)
-    along = np.concatenate([[0], sizes.cumsum()])
+    along = np.concatenate([[0], sizes(segments).cumsum()])
     origin = along[np.searchsorted(owners, own + (back_px < 0))][tip]
     apart_px = np.minimum(abs(along[target] - origin), abs(along[target + 1] - origin))
     allowed = (owners[target] != own[tip]) | (apart_px > 4 * snap_px)
@@ -136,7 +141,7 @@ def nearest_on(segments: Segments, points: NDArray[np.float64]) -> NDArray[np.fl
     """Return the point of each segment nearest to its point; at an end, exactly that end."""
     start, step = segments[:, 0], segments[:, 1] - segments[:, 0]
     share = (((points - start) * step).sum(axis=1) / (step**2).sum(axis=1)).round(6).clip(0, 1)
-    return start * (1 - share[:, None]) + segments[:, 1] * share[:, None]
+    return between(segments, share[:, None])[:, 0]
 
 
 def first_of_each(groups: NDArray[np.intp], cost: NDArray[np.float64]) -> NDArray[np.intp]:
@@ -157,6 +162,10 @@ def cut_segments(segments: Segments, which: NDArray[np.intp], at: NDArray[np.flo
     return np.stack([points[:-1], points[1:]], axis=1)[owners[:-1] == owners[1:]]
 
 
+def _stands(road: Road, shortest_px: float, settled: Container[Point]) -> bool:
+    return length(road) >= shortest_px or any(end in settled for end in ends(road))
+
+
 def _join_crossings(roads: Roads) -> Roads:
     if not roads:
         return []
@@ -165,12 +174,10 @@ def _join_crossings(roads: Roads) -> Roads:
 
 def _drop_doubles(roads: Roads, radius_px: float) -> Roads:
     """Drop each stretch that runs beside an earlier one."""
-    lines = to_lines([road for road in roads if length(road) > EXACT_PX])
-    pieces, _ = to_segments(from_lines(shapely.segmentize(lines, radius_px)))
-    middles, steps = pieces.mean(axis=1), pieces[:, 1] - pieces[:, 0]
-    sizes, heading = np.hypot(*steps.T), unit(steps)
+    pieces, _ = to_pieces(roads, radius_px)
+    middles, heading = pieces.mean(axis=1), unit(pieces[:, 1] - pieces[:, 0])
     early, late = KDTree(middles).query_pairs(1.1 * radius_px, output_type="ndarray").T
     parallel = abs((heading[early] * heading[late]).sum(axis=1)) > PARALLEL_COSINE
     ahead_px = abs(((middles[late] - middles[early]) * heading[early]).sum(axis=1))
-    beside = ahead_px < sizes[early] / 2 + sizes[late] / 4
+    beside = ahead_px < sizes(pieces[early]) / 2 + sizes(pieces[late]) / 4
     return from_segments(np.delete(pieces, late[parallel & beside], axis=0))

@@ -1,0 +1,144 @@
+"""The roads of overlapping views become one network.
+
+There is no seam to cut along. The views vote on every short piece of road, the most central copy
+of each piece is kept, and the pieces are joined up. A road that few views drew then stays only
+if the network needs it. Views that agree exactly give their roads back unchanged.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import networkx as nx
+import numpy as np
+import shapely
+from scipy.spatial import KDTree
+
+from navgpt_lite.roads.geometry import (
+    Point,
+    Segments,
+    degrees,
+    ends,
+    from_segments,
+    length,
+    simplify,
+    sizes,
+    split_at_junctions,
+    to_lines,
+    to_pieces,
+    to_segments,
+)
+from navgpt_lite.roads.repair import cut_segments, drop_stubs, join_loose_ends, merge_junctions
+from navgpt_lite.roads.tile import Roads
+from navgpt_lite.roads.voting import PIECE_PX, SAME_ROAD_PX, Floats, View, hold_vote
+
+SNAP_PX = 7.0
+STUB_PX = 10.0
+JUNCTION_PX = 3.0  # junctions nearer than this are one
+SMOOTH_PX = 0.3
+DEAD_END_VOTE = 0.35  # a dead end is cut back to where at least this share of the views drew it
+SHORTCUT_VOTE = 0.6  # a road with fewer votes than this goes if there is another way round...
+SHORTCUT_PX = 40.0  # ...that is no longer than this
+PRUNING_ROUNDS = 3  # dropping one dead end can leave another
+
+
+@dataclass(frozen=True)
+class _Support:
+    """The result of the vote, by place."""
+
+    places: KDTree
+    vote: Floats
+    confidence: Floats
+
+    def means(self, values: Floats, roads: Roads) -> Floats:
+        """Return the mean of `values` along each road."""
+        pieces, owners = to_pieces(roads, PIECE_PX)
+        size = sizes(pieces)
+        return np.bincount(owners, self.at(values, pieces) * size) / np.bincount(owners, size)
+
+    def at(self, values: Floats, pieces: Segments) -> Floats:
+        return values[self.places.query(pieces.mean(axis=1))[1]]
+
+
+def stitch(views: Sequence[View]) -> tuple[Roads, list[float]]:
+    """Return the network, split at its junctions, and the confidence of each road."""
+    boxes = shapely.box(*np.array([view.box for view in views]).reshape(-1, 4).T)
+    index = shapely.STRtree(boxes)
+    parts, samples = [], [np.empty((0, 4))]
+    settled: set[Point] = set()
+    for number, view in enumerate(views):
+        if any(map(length, view.roads)):
+            near = sorted(index.query(boxes[number]))
+            ballot = hold_vote([views[other] for other in near], near.index(number))
+            parts.append(simplify(from_segments(ballot.pieces), SMOOTH_PX))
+            middles = ballot.pieces.mean(axis=1)
+            samples.append(np.column_stack([middles, ballot.vote, ballot.confidence]))
+            settled |= ballot.settled
+    table = np.concatenate(samples)
+    support = _Support(KDTree(table[:, :2]), table[:, 2], table[:, 3])
+
+    roads = _tidy(join_loose_ends(_join_parts(parts), SNAP_PX, settled), settled)
+    for _ in range(PRUNING_ROUNDS):
+        roads = _tidy(_trim_dead_ends(_drop_shortcuts(roads, support), support), settled)
+    return roads, support.means(support.confidence, roads).clip(0, 1).tolist()
+
+
+def _join_parts(parts: list[Roads]) -> Roads:
+    """Make a junction where two views' roads cross. Within one view, a crossing is a bridge."""
+    segments, owners = to_segments([road for part in parts for road in part])
+    part_of = np.repeat(np.arange(len(parts)), [len(part) for part in parts])[owners]
+    lines = shapely.linestrings(segments)
+    pairs = shapely.STRtree(lines).query(lines, "crosses")
+    pairs = pairs[:, part_of[pairs[0]] < part_of[pairs[1]]]
+    points = shapely.get_coordinates(shapely.centroid(shapely.intersection(*lines[pairs])))
+    return from_segments(cut_segments(segments, pairs.ravel(), np.tile(points, (2, 1))))
+
+
+def _tidy(roads: Roads, settled: set[Point]) -> Roads:
+    roads = merge_junctions(drop_stubs(roads, STUB_PX, settled), JUNCTION_PX)
+    return simplify(drop_stubs(_drop_slivers(roads), STUB_PX, settled), SMOOTH_PX)
+
+
+def _drop_slivers(roads: Roads) -> Roads:
+    """Of roads that run side by side between the same two nodes, keep the shortest."""
+    between: dict[frozenset[Point], Roads] = {}
+    for road in sorted(roads, key=length):
+        nodes = frozenset(ends(road))
+        twins = between.setdefault(nodes, [])
+        is_knot = len(nodes) == 1 and np.ptp(road, axis=0).max() < SAME_ROAD_PX
+        gaps = (shapely.hausdorff_distance(*to_lines([road, twin]), 0.25) for twin in twins)
+        if not is_knot and all(gap > SAME_ROAD_PX for gap in gaps):
+            twins.append(road)
+    return split_at_junctions([road for twins in between.values() for road in twins])
+
+
+def _drop_shortcuts(roads: Roads, support: _Support) -> Roads:
+    """Drop doubtful roads, weakest first, that only cut a corner of the network."""
+    votes = support.means(support.vote, roads)
+    graph = nx.MultiGraph()
+    for number, road in enumerate(roads):
+        graph.add_edge(*ends(road), key=number, weight=length(road))
+    for number in np.argsort(votes)[: np.count_nonzero(votes < SHORTCUT_VOTE)].tolist():
+        (first, last), own_px = ends(roads[number]), length(roads[number])
+        if own_px < SHORTCUT_PX:
+            graph.remove_edge(first, last, number)
+            if last not in nx.single_source_dijkstra_path_length(graph, first, SHORTCUT_PX):
+                graph.add_edge(first, last, key=number, weight=own_px)
+    return split_at_junctions([roads[number] for *_, number in graph.edges(keys=True)])
+
+
+def _trim_dead_ends(roads: Roads, support: _Support) -> Roads:
+    """Cut each road back from its dead ends, to the stretch with the most votes to spare."""
+    degree = degrees(roads)
+    kept = []
+    for road in roads:
+        free_start, free_stop = (degree[end] == 1 for end in ends(road))
+        if free_start or free_stop:
+            pieces, _ = to_pieces([road], PIECE_PX)
+            spare = (support.at(support.vote, pieces) - DEAD_END_VOTE) * sizes(pieces)
+            gain = np.append(0, spare.cumsum())
+            lowest = np.minimum.accumulate(gain) if free_start else 0
+            stop = (gain - lowest).argmax() if free_stop else len(pieces)
+            start = gain[: stop + 1].argmin() if free_start else 0
+            road = np.vstack([pieces[:, 0], road[-1]])[start : stop + 1]
+        kept.append(road)
+    return split_at_junctions(kept)
