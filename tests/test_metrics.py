@@ -31,7 +31,7 @@ def town(rng, size=5, keep=0.85, noise_m=0.0):
 
 
 def test_apls_matches_the_reference_in_both_directions(shared):
-    folder = next(shared.rglob("expected.json")).parent
+    folder = shared / "data/apls"
 
     def read(name):
         features = json.loads((folder / name).read_text())["features"]

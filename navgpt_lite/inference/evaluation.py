@@ -23,7 +23,7 @@ UNREADABLE = -1  # in place of the count of an answer that does not parse, which
 
 NAMES = {
     "presence_accuracy": "Presence",
-    "count_class_accuracy": "One road or more",
+    "count_class_accuracy": "One road or several",
     "count_accuracy": "Exact count",
     **SCORE_NAMES,
     "parse_rate": "Answers that parse",
@@ -81,7 +81,7 @@ class Evaluation:
         """The paper's tables, by the score that each one gives."""
         labels = {
             "presence_accuracy": ("Table 1: is there a road?", ["Road", "No road"]),
-            "count_class_accuracy": ("Table 2: one road or more?", ["1 road", "2+ roads"]),
+            "count_class_accuracy": ("Table 2: one or several?", ["1 road", "2+ roads"]),
         }
         classes, tables = self._classes(self.true_counts, self.counts), {}
         for key, (title, truths) in labels.items():
@@ -121,7 +121,7 @@ class Evaluation:
         counts = self.counts[rows]
         for key, (truth, answer) in self._classes(self.true_counts[rows], counts).items():
             scores[key] = float(np.mean(truth == answer)) if len(truth) else None
-        if self.tallies is not None:
+        if self.tallies is not None and self.tallies[rows].any():
             scores |= Tally(*self.tallies[rows].sum(axis=0)).scores()._asdict()
         scores["parse_rate"] = float(np.mean(counts != UNREADABLE))
         scores["truncated_rate"] = float(np.mean(self._truncated[rows]))
@@ -159,7 +159,7 @@ def evaluate_tiles(drawer: Drawer, tiles: Tiles, resolution_m: float | None = No
         drawings += drawer.draw([tiles.image(i) for i in batch])
 
     truths = [parse_caption(caption) for caption in tiles.captions]
-    answers = [_read(drawing.caption) for drawing in drawings]
+    answers = [_read(drawing) for drawing in drawings]
     tallies = None
     if not any(caption and caption.roads is None for caption in [*truths, *answers]):
         scale = resolution_m or 1.0
@@ -173,11 +173,13 @@ def evaluate_tiles(drawer: Drawer, tiles: Tiles, resolution_m: float | None = No
     return Evaluation(tiles, drawings, true_counts, counts, tallies, "m" if resolution_m else "px")
 
 
-def _read(answer: str) -> Caption | None:
+def _read(answer: Drawing) -> Caption | None:
     try:
-        return parse_caption(answer)
+        caption = parse_caption(answer.caption)
     except UserError:
         return None
+    # Cut short before its first road, "Found a road" is no answer of a presence model.
+    return None if caption.roads is None and not answer.complete else caption
 
 
 def _count(caption: Caption | None) -> int:

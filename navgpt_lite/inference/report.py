@@ -20,7 +20,7 @@ from navgpt_lite.roads.scores import Tally
 
 SIGNATURE = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="navgpt-lite">'
 GALLERY_TILES = 8
-PICTURE_PX = 448
+PICTURE_PX = 256
 CURVE_POINTS = 300
 LOSSES = {"loss": "Training", "validation_loss": "Validation"}
 
@@ -118,7 +118,7 @@ def _card(evaluation: Evaluation, tile: int) -> Card:
         [road * scale for road in tiles.roads[tile] or []],
     )
     jpeg = io.BytesIO()
-    picture.save(jpeg, "JPEG", quality=85, subsampling=0)
+    picture.save(jpeg, "JPEG", quality=90, subsampling=0)
 
     verdict = drawing.caption
     if evaluation.tallies is not None:
