@@ -1,0 +1,37 @@
+"""Upload a model and its card to the Hugging Face Hub, privately unless asked.
+
+Example: navgpt-lite push runs/cpu USER/roads --data data/roads
+"""
+
+import argparse
+
+from navgpt_lite.cli import run_command
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an adapter or merged folder, or a Hub id")
+    parser.add_argument("repo_id", help="USER/NAME")
+    parser.add_argument("--public", action="store_true", help="let anyone see the repository")
+    parser.add_argument("--data", metavar="DIR", help="score the model on this for its card")
+    parser.add_argument("--split", default="test", metavar="NAME", help="of --data; default: test")
+
+
+def run(args: argparse.Namespace) -> None:
+    from navgpt_lite.model.publish import check_push, push_model
+
+    scores = None
+    if args.data:
+        from navgpt_lite.data.dataset import open_dataset
+        from navgpt_lite.inference.evaluation import evaluate_model
+        from navgpt_lite.model.adapter import load_model
+
+        # Mistakes are reported before the scoring, which is slow.
+        check_push(None, args.repo_id, args.public)
+        open_dataset(args.data).split(args.split)
+        evaluation = evaluate_model(load_model(args.model), args.data, args.split)
+        scores = evaluation.as_dict() | {"split": args.split}
+    print(push_model(args.model, args.repo_id, args.public, scores))
+
+
+if __name__ == "__main__":
+    raise SystemExit(run_command("push"))
