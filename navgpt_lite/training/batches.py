@@ -16,8 +16,8 @@ MakeExample = Callable[[str, Roads, np.random.Generator], Example]
 class Budget:
     """How much one forward and backward pass may hold."""
 
-    tokens: int = 4096
-    prefix_tokens: int = 0  # what each tile costs besides its answer
+    tokens: int
+    prefix_tokens: int  # what each tile costs besides its answer
 
 
 @dataclass(frozen=True)

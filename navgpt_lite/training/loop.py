@@ -27,6 +27,7 @@ from navgpt_lite.training.schedule import Draw, Schedule
 from navgpt_lite.training.state import Progress, TrainingState
 
 MAX_GRADIENT_NORM = 1.0
+DEFAULT_BUDGET = Budget(tokens=4096, prefix_tokens=0)
 
 
 def start_accelerator(output: Path, tracker: str | None = None) -> Accelerator:
@@ -54,7 +55,7 @@ class Trainer:
         train: FeatureCache,
         held_out: FeatureCache | None,
         output: Path,
-        budget: Budget = Budget(),  # noqa: B008 (frozen)
+        budget: Budget = DEFAULT_BUDGET,
     ) -> None:
         self.model, self.schedule, self.output, self.budget = model, schedule, output, budget
         self.train, self.held_out = train, held_out

@@ -6,6 +6,7 @@ import psutil
 import torch
 from torch import nn
 
+from navgpt_lite.model.encoder import Encoder
 from navgpt_lite.model.road_model import RoadModel
 
 GIB = 2**30
@@ -13,8 +14,8 @@ MAX_MICRO_TOKENS = 8192  # larger micro-batches are no faster
 NF4_BYTES = 0.516  # four bits, and a double-quantized scale for each block
 TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
 LOGIT_BYTES = 12  # fp32 log-probabilities and two gradients
-POINTER_TOKEN_BYTES = 100_000  # the pen's window and ink
-POINTER_TILE_BYTES = 10_000_000  # the convolutions over the patches
+POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
+USABLE_SHARE = 0.9  # of a limit; the rest is for the allocator's fragments
 RUNTIME_BYTES = {"cuda": 0.6 * GIB, "cpu": 0.9 * GIB}  # context, libraries and workspaces
 
 
@@ -41,11 +42,18 @@ def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: 
     Activations are recomputed only if the longest tile does not fit otherwise.
     """
     fixed = RUNTIME_BYTES[model.device.type] + _weight_bytes(model)
-    recompute = fixed + longest * _token_bytes(model, recompute=False) > limit_bytes
+    room = USABLE_SHARE * limit_bytes - fixed
+    recompute = longest * _token_bytes(model, recompute=False) > room
     per_token = _token_bytes(model, recompute)
-    tokens = max(1, min(int((limit_bytes - fixed) / per_token), MAX_MICRO_TOKENS))
+    tokens = max(1, min(int(room / per_token), MAX_MICRO_TOKENS))
     peak = fixed + max(longest, min(tokens, step_tokens)) * per_token
     return Memory(tokens, recompute, peak, limit_bytes)
+
+
+def encoding_bytes(encoder: Encoder) -> float:
+    """Return the peak while features are cached, which is before the language model loads."""
+    weights = sum(weight.nbytes for weight in encoder.load(weights=False).parameters())
+    return RUNTIME_BYTES[encoder.device.type] + weights
 
 
 def _weight_bytes(model: RoadModel) -> float:
@@ -69,6 +77,5 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     if model.recipe.lora_rank:
         layer += size * (2 * width + inner)  # the inputs of the linear layers
     kept = layers * size * width + min(layers, 1) * layer if recompute else layers * layer
-    if model.recipe.head == "digits":
-        return kept + LOGIT_BYTES * config.vocab_size
-    return kept + POINTER_TOKEN_BYTES + POINTER_TILE_BYTES / (2 * model.head.prefix_tokens)
+    is_digits = model.recipe.head == "digits"
+    return kept + (LOGIT_BYTES * config.vocab_size if is_digits else POINTER_BYTES)

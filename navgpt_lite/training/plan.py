@@ -13,7 +13,7 @@ from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.terminal import track
 from navgpt_lite.training.cache import CACHE_VARIABLE, FeatureCache
-from navgpt_lite.training.memory import GIB, Memory, device_bytes, fit_memory
+from navgpt_lite.training.memory import GIB, Memory, device_bytes, encoding_bytes, fit_memory
 from navgpt_lite.training.schedule import Draw, Schedule
 
 FEATURE_BYTES = 2
@@ -56,6 +56,8 @@ class Plan:
     def __str__(self) -> str:
         schedule, memory, train = self.schedule, self.memory, self.recipe.train
         epochs = schedule.steps * train.batch_size / schedule.tiles
+        uncached = self.uncached_bytes()
+        peak = max(memory.peak_bytes, encoding_bytes(self.train.encoder) if uncached else 0)
         rows = {
             "Device": self.device,
             "Trainable": f"{self.trained_parameters:,} parameters, "
@@ -66,12 +68,12 @@ class Plan:
             "Steps": f"{schedule.steps:,} of {train.batch_size} tiles ({epochs:.3g} epochs)"
             + (f", or {train.max_minutes:g} minutes if sooner" if train.max_minutes else ""),
             "Cache": f"{_size(self.tile_bytes * len(self.answer_tokens))} on disk, "
-            f"{_size(self.uncached_bytes())} of it still to compute",
-            "Memory": f"about {memory.peak_bytes / GIB:.1f} GiB at the peak, of "
+            f"{_size(uncached)} of it still to compute",
+            "Memory": f"about {peak / GIB:.1f} GiB at the peak, of "
             f"{memory.limit_bytes / GIB:.1f} GiB; up to {memory.micro_tokens:,} tokens at once"
             + (", recomputing activations" if memory.recompute else ""),
         }
-        if memory.peak_bytes > memory.limit_bytes:
+        if peak > memory.limit_bytes:
             rows["Warning"] = f"this is unlikely to fit. {self.memory_advice()}"
         return "\n".join(f"{name:<10} {text}" for name, text in rows.items())
 
