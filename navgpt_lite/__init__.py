@@ -1,1 +1,51 @@
-"""Fine-tune a multimodal LLM to read aerial tiles and answer with their roads."""
+"""Fine-tune a multimodal LLM to read aerial tiles and answer with their roads.
+
+These names are what the commands themselves call. Each is imported on first use, so importing the
+package loads neither torch nor GDAL.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from navgpt_lite.errors import UserError
+
+if TYPE_CHECKING:
+    from navgpt_lite.data.builder import build_dataset
+    from navgpt_lite.inference.conversation import Conversation
+    from navgpt_lite.inference.evaluation import evaluate_model
+    from navgpt_lite.inference.road_map import RoadMap
+    from navgpt_lite.inference.scene import map_roads
+    from navgpt_lite.model.adapter import load_model
+    from navgpt_lite.training.run import train_model
+
+__all__ = [
+    "Conversation",
+    "RoadMap",
+    "UserError",
+    "build_dataset",
+    "evaluate_model",
+    "load_model",
+    "map_roads",
+    "train_model",
+]
+
+_MODULES = {
+    "Conversation": "inference.conversation",
+    "RoadMap": "inference.road_map",
+    "build_dataset": "data.builder",
+    "evaluate_model": "inference.evaluation",
+    "load_model": "model.adapter",
+    "map_roads": "inference.scene",
+    "train_model": "training.run",
+}
+
+if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,36 @@
+"""The shortest way between two places, along roads that meet at shared vertices."""
+
+import math
+from itertools import pairwise
+
+import networkx as nx
+import numpy as np
+
+from navgpt_lite.roads.geometry import Point, Segments, between, to_segments
+from navgpt_lite.roads.tile import Road, Roads
+
+
+def shortest_way(roads: Roads, start: Point, end: Point) -> Road | None:
+    """Return the way from the road nearest `start` to that nearest `end`, if they are joined."""
+    segments = to_segments(roads)[0]
+    if not len(segments):
+        return None
+    stops = [_nearest(segments, place) for place in (start, end)]
+    graph = nx.Graph()
+    for index, (first, last) in enumerate(segments.tolist()):
+        on_it = [point for segment, point in stops if segment == index]
+        points = [tuple(first), *sorted(on_it, key=lambda p: math.dist(first, p)), tuple(last)]
+        graph.add_weighted_edges_from((a, b, math.dist(a, b)) for a, b in pairwise(points))
+    try:
+        way = nx.shortest_path(graph, stops[0][1], stops[1][1], weight="weight")
+    except nx.NetworkXNoPath:
+        return None
+    return np.array(way if len(way) > 1 else way * 2)
+
+
+def _nearest(segments: Segments, place: Point) -> tuple[int, Point]:
+    along, offset = segments[:, 1] - segments[:, 0], place - segments[:, 0]
+    shares = ((along * offset).sum(axis=1) / (along * along).sum(axis=1)).clip(0, 1)
+    points = between(segments, shares[:, None])[:, 0]
+    best = int(np.hypot(*(points - place).T).argmin())
+    return best, (points.item(best, 0), points.item(best, 1))
