@@ -49,8 +49,10 @@ def run(args: argparse.Namespace) -> None:
         print("The dataset has no validation split, so it holds the last step's weights.")
     else:
         print(f"Best validation loss: {result.validation_loss:.3f}, at step {result.best_step:,}")
-    if "test" in result.splits:
-        print(f"Next: navgpt-lite evaluate {model} --data {shlex.quote(result.data)}")
+    if result.url:
+        print(f"Pushed to {result.url}")
+    if "test" in result.dataset.splits:
+        print(f"Next: navgpt-lite evaluate {model} --data {shlex.quote(result.dataset.name)}")
     else:
         print(f"Next: navgpt-lite predict {model} IMAGE --out roads.geojson")
 

@@ -1,14 +1,17 @@
 """The `train` command, on tiny checkpoints in the real layouts."""
 
+import importlib.util
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from training_runs import SIZE_PX, command, metrics, saved_weights, write_tiles
+from training_runs import SIZE_PX, command, metrics, paint, saved_weights, write_tiles
 
+from navgpt_lite.cache_folder import CACHE_VARIABLE
 from navgpt_lite.cli import main
 from navgpt_lite.data.dataset import open_dataset
+from navgpt_lite.data.writer import make_row, write_dataset
 from navgpt_lite.model.adapter import load_model
 from navgpt_lite.model.blip2 import Blip2Encoder
 from navgpt_lite.model.road_model import RoadModel, create_model
@@ -16,7 +19,6 @@ from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.scores import score_roads
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.training import run
-from navgpt_lite.training.cache import CACHE_VARIABLE
 from navgpt_lite.training.folder import list_checkpoints
 from navgpt_lite.training.memory import fit_memory
 from navgpt_lite.training.tensor_files import open_tensors
@@ -159,6 +161,7 @@ def test_a_dry_run_reports_sizes_and_fetches_no_weights(stocked_hub, data, outpu
         ("model.max_tokens=20", r"6 of 8 captions are over.*train2.*Set model.max_tokens=\d+"),
         ("model.lm_layers=9", "has 2 layers"),
         ("model.lm=lmsys/vicuna-7b", "nor a repo on the Hub"),
+        ("push.repo=roads", "not a Hub id"),
         ("data.path=tilse", "no dataset at tilse"),
     ],
 )
@@ -169,6 +172,38 @@ def test_a_mistake_is_reported_before_any_weights_are_fetched(
     assert main([*argv, mistake]) == 1
     assert re.search(message, capsys.readouterr().err, re.DOTALL)
     assert not weights_fetched()
+
+
+def test_the_model_is_pushed_privately_with_its_scores(stocked_hub, output, tmp_path, capsys):
+    data = write_tiles(tmp_path / "tiles", splits=["train", "test"])
+    keys = [f"data.path={data}", f"output={output}", "train.max_steps=1", "push.repo=mapper/roads"]
+    assert main(["train", "presence", *keys]) == 0
+    assert "Pushed to http" in capsys.readouterr().out
+    repo = stocked_hub.repos["mapper/roads"]
+    assert repo.private and b"presence_accuracy" in repo.files["README.md"]
+    assert set(repo.files) == {
+        ".gitattributes",
+        "README.md",
+        "navgpt_lite.json",
+        "head.safetensors",
+    }
+    assert not any(str(tmp_path).encode() in content for content in repo.files.values())
+
+
+def test_captions_without_coordinates_are_not_taught_as_empty_tiles(paper, tmp_path, capsys):
+    row = make_row("a", paint([], "green"), "Found a road", None, "")
+    write_dataset(tmp_path / "tiles", TileSpec(SIZE_PX), [("train", row)])
+    assert paper("pointer", f"data.path={tmp_path / 'tiles'}") == 1
+    assert "no coordinates to learn" in capsys.readouterr().err
+
+
+def test_metrics_go_to_the_tracker_that_is_asked_for(paper, output, capsys):
+    status = paper("coords", "train.tracker=tensorboard")
+    if importlib.util.find_spec("tensorboard"):
+        [events] = (output / "logs").rglob("events.*")
+        assert status == 0 and b"validation_loss" in events.read_bytes()
+    else:
+        assert status == 1 and "pip install tensorboard" in capsys.readouterr().err
 
 
 def test_running_out_of_memory_names_keys_and_the_run_may_be_changed(paper, monkeypatch, capsys):

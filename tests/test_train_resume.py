@@ -13,8 +13,8 @@ from filelock import FileLock
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 from training_runs import command, metrics, processes, run_in_child, saved_weights, write_tiles
 
+from navgpt_lite.cache_folder import CACHE_VARIABLE
 from navgpt_lite.cli import main
-from navgpt_lite.training.cache import CACHE_VARIABLE
 from navgpt_lite.training.folder import list_checkpoints
 from navgpt_lite.training.monitor import Monitor
 

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from training_runs import ROADS, SIZE_PX, metrics, write_tiles
 
+from navgpt_lite.cache_folder import CACHE_VARIABLE
 from navgpt_lite.data.dataset import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.encoder import open_encoder
 from navgpt_lite.recipe import ModelRecipe, TrainRecipe
 from navgpt_lite.training.batches import Budget
-from navgpt_lite.training.cache import CACHE_VARIABLE, FeatureCache
+from navgpt_lite.training.cache import FeatureCache
 from navgpt_lite.training.folder import list_checkpoints
 from navgpt_lite.training.loop import Trainer
 from navgpt_lite.training.schedule import Schedule

@@ -5,7 +5,6 @@ short run encodes only the tiles that it visits, and a cut file is noticed and m
 """
 
 import hashlib
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 
+from navgpt_lite.cache_folder import cache_folder
 from navgpt_lite.data.dataset import Tiles
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.encoder import Encoder
@@ -20,14 +20,8 @@ from navgpt_lite.model.head import Features
 from navgpt_lite.terminal import log, track
 from navgpt_lite.training.tensor_files import is_whole, open_tensors, write_tensors
 
-CACHE_VARIABLE = "NAVGPT_LITE_CACHE"
 CACHE_VERSION = 1
 ENCODER_BATCH = 8
-
-
-def cache_root() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get(CACHE_VARIABLE) or user_cache / "navgpt_lite").expanduser()
 
 
 class FeatureCache:
@@ -36,7 +30,9 @@ class FeatureCache:
     def __init__(self, tiles: Tiles, encoder: Encoder, reads: Sequence[str]) -> None:
         self.tiles, self.encoder, self.reads = tiles, encoder, reads
         identity = f"{CACHE_VERSION} {tiles.fingerprint} {encoder.fingerprint}"
-        self.folder = cache_root() / "features" / hashlib.sha256(identity.encode()).hexdigest()[:20]
+        self.folder = (
+            cache_folder() / "features" / hashlib.sha256(identity.encode()).hexdigest()[:20]
+        )
 
     def fill(self, indices: Iterable[int]) -> None:
         """Encode the tiles that are missing. Only then does the encoder load its weights."""

@@ -15,6 +15,7 @@ NF4_BYTES = 0.516  # four bits, and a double-quantized scale for each block
 TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
 LOGIT_BYTES = 12  # fp32 log-probabilities and two gradients
 POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
+QFORMER_TILE_BYTES = 30_000_000  # when it is trained, in fp32
 USABLE_SHARE = 0.9  # of a limit; the rest is for the allocator's fragments
 RUNTIME_BYTES = {"cuda": 0.6 * GIB, "cpu": 0.9 * GIB}  # context, libraries and workspaces
 
@@ -77,5 +78,7 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     if model.recipe.lora_rank:
         layer += size * (2 * width + inner)  # the inputs of the linear layers
     kept = layers * size * width + min(layers, 1) * layer if recompute else layers * layer
+    if model.recipe.train_qformer:
+        kept += QFORMER_TILE_BYTES / model.head.prefix_tokens
     is_digits = model.recipe.head == "digits"
     return kept + (LOGIT_BYTES * config.vocab_size if is_digits else POINTER_BYTES)

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from rich.filesize import decimal
 
+from navgpt_lite.cache_folder import CACHE_VARIABLE, cache_folder
 from navgpt_lite.data.dataset import TileDataset, Tiles
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import Recipe
+from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.terminal import track
-from navgpt_lite.training.cache import CACHE_VARIABLE, FeatureCache
+from navgpt_lite.training.cache import FeatureCache
 from navgpt_lite.training.memory import GIB, Memory, device_bytes, encoding_bytes, fit_memory
 from navgpt_lite.training.schedule import Draw, Schedule
 
@@ -45,11 +48,11 @@ class Plan:
         return self.tile_bytes * sum(len(cache.missing(tiles)) for cache, tiles in self.wanted)
 
     def check_disk(self) -> None:
-        root = self.train.folder.parent.parent
+        root = cache_folder().resolve()
         free = shutil.disk_usage(next(p for p in (root, *root.parents) if p.exists())).free
         if (needed := self.uncached_bytes()) > free:
             raise UserError(
-                f"the features need {_size(needed)} in {root}, which has {_size(free)} free. "
+                f"the features need {decimal(needed)} in {root}, which has {decimal(free)} free. "
                 f"Free some space, or set {CACHE_VARIABLE} to a folder on a larger disk."
             )
 
@@ -61,14 +64,14 @@ class Plan:
         rows = {
             "Device": self.device,
             "Trainable": f"{self.trained_parameters:,} parameters, "
-            f"an adapter of {_size(ADAPTER_BYTES * self.trained_parameters)}",
+            f"an adapter of {decimal(ADAPTER_BYTES * self.trained_parameters)}",
             "Tiles": f"{schedule.tiles:,} to train on, {len(schedule.validated())} to validate on",
             "Captions": f"median {np.median(self.answer_tokens):.0f} tokens, longest "
             f"{self.answer_tokens.max()}, limit {self.recipe.model.max_tokens}",
             "Steps": f"{schedule.steps:,} of {train.batch_size} tiles ({epochs:.3g} epochs)"
             + (f", or {train.max_minutes:g} minutes if sooner" if train.max_minutes else ""),
-            "Cache": f"{_size(self.tile_bytes * len(self.answer_tokens))} on disk, "
-            f"{_size(uncached)} of it still to compute",
+            "Cache": f"{decimal(self.tile_bytes * len(self.answer_tokens))} on disk, "
+            f"{decimal(uncached)} of it still to compute",
             "Memory": f"about {peak / GIB:.1f} GiB at the peak, of "
             f"{memory.limit_bytes / GIB:.1f} GiB; up to {memory.micro_tokens:,} tokens at once"
             + (", recomputing activations" if memory.recompute else ""),
@@ -82,7 +85,7 @@ class Plan:
         ways = []
         if memory.peak_bytes <= memory.limit_bytes:
             smaller_gib = 0.8 * memory.peak_bytes / GIB
-            ways.append(f"train.memory_gib={smaller_gib:.1f} (slower, with the same result)")
+            ways.append(f"train.memory_gib={smaller_gib:.1f} (smaller micro-batches)")
         if not model.four_bit:
             ways.append("model.four_bit=true")
         if model.lora_rank:
@@ -98,6 +101,12 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
     if not len(tiles):
         raise UserError(f"{dataset.name} has no training tiles. Build it from more imagery.")
     validation = dataset.split("validation") if "validation" in dataset.splits else None
+    captions = tiles.captions + (validation.captions if validation else [])
+    if recipe.model.task == "coords" and ROAD_FOUND in captions:
+        raise UserError(
+            f"{dataset.name} has captions that say only {ROAD_FOUND!r}, with no coordinates to "
+            "learn. Train recipes/presence.yaml, or build the dataset from roads or masks."
+        )
     schedule = Schedule(recipe.train, recipe.seed, len(tiles), len(validation or ()))
 
     model = create_model(recipe.model, dataset.tile, weights=False)
@@ -172,7 +181,3 @@ def _feature_bytes(model: RoadModel) -> int:
         "tokens": (shape.grid**2 + 1) * shape.width // len(model.encoder.layers),
     }
     return FEATURE_BYTES * sum(values[name] for name in model.reads)
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

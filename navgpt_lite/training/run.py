@@ -1,5 +1,6 @@
 """A whole run: from a recipe to a folder that is a model."""
 
+import gc
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -7,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils.memory import should_reduce_batch_size
 
 from navgpt_lite.data.dataset import TileDataset, open_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.model.adapter import save_adapter
+from navgpt_lite.model.adapter import load_model, save_adapter
+from navgpt_lite.model.publish import check_push, push_model
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import load_recipe
@@ -21,6 +22,7 @@ from navgpt_lite.training.batches import Budget
 from navgpt_lite.training.folder import check_inputs, claim_folder
 from navgpt_lite.training.loop import Trainer, start_accelerator
 from navgpt_lite.training.plan import Plan, plan_run
+from navgpt_lite.training.state import Progress
 
 SYNTHETIC = "synthetic"
 
@@ -28,12 +30,12 @@ SYNTHETIC = "synthetic"
 @dataclass(frozen=True)
 class TrainingResult:
     output: Path
-    data: str  # the dataset's folder or Hub id
-    splits: list[str]
+    dataset: TileDataset
     steps: int
     seconds: float
     best_step: int | None  # the step whose weights were saved; None without a validation split
     validation_loss: float | None
+    url: str | None  # where it was pushed
 
 
 def train_model(recipe: Recipe | str | Path, *overrides: str) -> TrainingResult:
@@ -43,31 +45,47 @@ def train_model(recipe: Recipe | str | Path, *overrides: str) -> TrainingResult:
     """
     recipe = load_recipe(recipe, overrides)
     accelerator = start_accelerator(recipe.output)
+    is_main = accelerator.is_main_process
     if recipe.train.batch_size < accelerator.num_processes:
         raise UserError(
             f"train.batch_size is {recipe.train.batch_size}, too few tiles to share among "
             f"{accelerator.num_processes} processes. Raise it."
         )
-    # A mistyped path should leave no folder behind.
-    dataset = None if recipe.data.path == SYNTHETIC else open_dataset(recipe.data.path)
-    with claim_folder(recipe) if accelerator.is_main_process else nullcontext():
+    dataset = _check_names(recipe)
+    with claim_folder(recipe) if is_main else nullcontext():
         with accelerator.main_process_first():
             dataset = dataset or _synthetic(recipe.output / "data")
             plan = plan_run(recipe, dataset)
-            if accelerator.is_main_process:
+            if is_main:
                 check_inputs(recipe.output, plan.inputs)
                 plan.check_disk()
                 log.info(plan)
         with _advising_on_memory(plan):
-            return _train(plan, dataset, accelerator)
+            done = _train(plan, dataset, saves=is_main)
+    accelerator.end_training()
+    url = _push(recipe, recipe.push.repo, dataset) if recipe.push.repo and is_main else None
+    return TrainingResult(
+        recipe.output,
+        dataset,
+        done.step,
+        done.seconds,
+        done.best_step,
+        done.best_validation_loss,
+        url,
+    )
 
 
 def dry_run(recipe: Recipe) -> Plan:
     """Return what `train_model` would do, fetching no weights and leaving no output."""
-    if recipe.data.path != SYNTHETIC:
-        return plan_run(recipe, open_dataset(recipe.data.path))
     with tempfile.TemporaryDirectory() as scratch:
-        return plan_run(recipe, _synthetic(Path(scratch, "data")))
+        return plan_run(recipe, _check_names(recipe) or _synthetic(Path(scratch, "data")))
+
+
+def _check_names(recipe: Recipe) -> TileDataset | None:
+    """Try the places that the recipe names. Return its dataset, unless that is yet to be made."""
+    if recipe.push.repo:
+        check_push(recipe.model, recipe.push.repo, recipe.push.public)
+    return None if recipe.data.path == SYNTHETIC else open_dataset(recipe.data.path)
 
 
 def _synthetic(folder: Path) -> TileDataset:
@@ -78,7 +96,7 @@ def _synthetic(folder: Path) -> TileDataset:
     return open_dataset(folder)
 
 
-def _train(plan: Plan, dataset: TileDataset, accelerator: Accelerator) -> TrainingResult:
+def _train(plan: Plan, dataset: TileDataset, saves: bool) -> Progress:
     recipe = plan.recipe
     for cache, tiles in plan.wanted:
         cache.fill(tiles)
@@ -89,23 +107,32 @@ def _train(plan: Plan, dataset: TileDataset, accelerator: Accelerator) -> Traini
         model.lm.checkpoint_activations()
     budget = Budget(plan.memory.micro_tokens, plan.prefix_tokens)
     done = Trainer(model, plan.schedule, plan.train, plan.held_out, recipe.output, budget).fit()
-    if accelerator.is_main_process:
-        training = {
-            "recipe": recipe.model_dump(mode="json", include={"seed", "train"}),
+    if saves:
+        training = recipe.model_dump(mode="json", include={"seed", "train"}) | {
             "tiles": plan.schedule.tiles,
             "steps": done.step,
             "validation_loss": done.best_validation_loss,
         }
-        save_adapter(model, recipe.output, training=training)
-    return TrainingResult(
-        recipe.output,
-        dataset.name,
-        dataset.splits,
-        done.step,
-        done.seconds,
-        done.best_step,
-        done.best_validation_loss,
-    )
+        save_adapter(model, recipe.output, training)
+    return done
+
+
+def _push(recipe: Recipe, repo_id: str, dataset: TileDataset) -> str:
+    """Upload the saved model, with its scores on the test split if there is one."""
+    from navgpt_lite.inference.evaluation import evaluate_model
+
+    gc.collect()  # the model that was trained, before its saved copy loads
+    try:
+        scores = None
+        if "test" in dataset.splits:
+            evaluation = evaluate_model(load_model(recipe.output), dataset.name)
+            scores = evaluation.as_dict() | {"split": "test"}
+        return push_model(recipe.output, repo_id, recipe.push.public, scores)
+    except (UserError, OSError, torch.OutOfMemoryError) as error:
+        raise UserError(
+            f"the model is trained and saved in {recipe.output}, but was not pushed: {error}\n"
+            "  Try again with `navgpt-lite push`."
+        ) from error
 
 
 @contextmanager
