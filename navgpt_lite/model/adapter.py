@@ -79,7 +79,7 @@ def load_model(source: str | Path) -> RoadModel:
     model.origin = manifest.model
 
     _restore(model.beside_lm().state_dict(), repo, HEAD)
-    if lora := _lora(model):
+    if (lora := _lora(model)) or LORA in manifest.files:
         _restore(lora, repo, LORA)
     return model
 

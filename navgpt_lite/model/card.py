@@ -37,7 +37,7 @@ def write_card(
     licences: dict[str, str | None],
     evaluation: dict[str, Any] | None,
 ) -> str:
-    """Return a README. `licences` has the bases on the Hub; `evaluation` is as `evaluate --json`."""
+    """Return a README. `licences` is keyed by the Hub ids of the base models."""
     recipe, tile = manifest.model, manifest.tile
     metadata = {
         "pipeline_tag": "image-text-to-text",

@@ -15,7 +15,8 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.model.adapter import ENCODER_FOLDER, HEAD, LM_FOLDER, load_model
 from navgpt_lite.model.hub import open_repo
 from navgpt_lite.model.language import LanguageModel
-from navgpt_lite.model.manifest import MANIFEST, list_files, read_manifest
+from navgpt_lite.model.manifest import MANIFEST, Manifest, list_files, read_manifest
+from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.model.weights import save_tensors
 from navgpt_lite.terminal import track
 
@@ -38,8 +39,14 @@ def merge_model(source: str | Path, out: str | Path, four_bit: bool = False) -> 
     manifest = read_manifest(repo)
     if manifest.kind == "merged":
         raise UserError(f"{repo.name} is already merged. Use it as it is, or give its adapter.")
-    with replacing(out) as draft, torch.no_grad():
-        model = load_model(repo.pinned)
+    write_merged(load_model(repo.pinned), manifest.model_copy(update={"requantize": four_bit}), out)
+    return out
+
+
+@torch.no_grad()
+def write_merged(model: RoadModel, manifest: Manifest, out: Path) -> None:
+    """Write a loaded adapter, which `manifest` describes, to `out`."""
+    with replacing(out) as draft:
         draft.mkdir()
         if model.recipe.head == "digits" and model.encoder.shape.queries:
             save_tensors(model.head.state_dict(prefix="head."), draft / HEAD)
@@ -50,9 +57,8 @@ def merge_model(source: str | Path, out: str | Path, four_bit: bool = False) -> 
             _plain_config(model.lm).save_pretrained(draft / LM_FOLDER)
             model.lm.tokenizer.save_pretrained(draft / LM_FOLDER)
             _write_shards(_folded(model.lm), draft / LM_FOLDER)
-        changes = {"kind": "merged", "files": list_files(draft), "requantize": four_bit}
-        (draft / MANIFEST).write_text(manifest.model_copy(update=changes).text(), encoding="utf-8")
-    return out
+        merged = manifest.model_copy(update={"kind": "merged", "files": list_files(draft)})
+        (draft / MANIFEST).write_text(merged.text(), encoding="utf-8")
 
 
 def _folded(lm: LanguageModel) -> Iterator[tuple[str, Tensor]]:
