@@ -14,12 +14,13 @@ from navgpt_lite.data.pairing import Paths, find_files, separate
 from navgpt_lite.data.raster import RASTER_SUFFIXES
 from navgpt_lite.data.scenes import scene_rows, settle_tile
 from navgpt_lite.data.service import service_rows
-from navgpt_lite.data.sources import csv_sources, mask_sources, vector_sources
+from navgpt_lite.data.sources import csv_sources, mask_sources, surroundings, vector_sources
 from navgpt_lite.data.splits import Sampling
 from navgpt_lite.data.tile_server import find_server
 from navgpt_lite.data.vectors import VECTOR_SUFFIXES, RoadFile, read_roads
 from navgpt_lite.data.writer import CONTACT_SHEET, SplitCounts, check_replaceable, write_dataset
 from navgpt_lite.errors import UserError
+from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
 
@@ -87,8 +88,8 @@ def build_dataset(
     check_replaceable(out)
     assumed = _parse_crs(crs)
 
-    def read(paths: list[Path]) -> list[RoadFile]:
-        files = [read_roads(path, layer, where) for path in paths]
+    def read(paths: list[Path], near: Box | None = None) -> list[RoadFile]:
+        files = [read_roads(path, layer, where, near) for path in paths]
         if not complete and len(files) == 1 and not files[0].roads:
             cause = f"pass --where {where!r}" if where else "are roads"
             raise UserError(f"no lines in {paths[0]} {cause}. Check --layer and --where.")
@@ -112,7 +113,8 @@ def build_dataset(
             if all(path.suffix.lower() == ".csv" for path in paths):
                 sources = csv_sources(files, paths, tile, assumed)
             else:
-                lines = read([path for path in paths if path.suffix.lower() != ".csv"])
+                paths = [path for path in paths if path.suffix.lower() != ".csv"]
+                lines = read(paths, surroundings(files))
                 sources = vector_sources(files, lines, tile, assumed, complete)
         tile = settle_tile(sources, tile, scale_given=resolution_m is not None)
         rows = scene_rows(sources, tile, sampling)

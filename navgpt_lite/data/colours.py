@@ -41,24 +41,29 @@ def choose_bands(raster: DatasetReader, chosen: tuple[int, ...] | None) -> tuple
 def measure_range(raster: DatasetReader, bands: Sequence[int]) -> ValueRange | None:
     """Return the values to show as black and white, from windows spread over the raster.
 
-    None: the raster is 8-bit, or the windows hold no data.
+    None: the raster is 8-bit, or holds no data.
     """
     if raster.dtypes[0] == "uint8" or raster.colorinterp[0] == ColorInterp.palette:
         return None
     height, width = (min(SAMPLE_WINDOW_PX, side) for side in raster.shape)
     rows = np.unique(np.linspace(0, raster.height - height, SAMPLE_WINDOWS, dtype=int))
     columns = np.unique(np.linspace(0, raster.width - width, SAMPLE_WINDOWS, dtype=int))
+    windows = [Window(x, y, width, height) for y, x in product(rows, columns)]
     values = np.concatenate(
-        [
-            raster.read(list(bands), window=Window(x, y, width, height), masked=True).compressed()
-            for y, x in product(rows, columns)
-        ]
+        [_data_of(raster.read(list(bands), window=w, masked=True)) for w in windows]
     )
-    values = values[np.isfinite(values) & (values != 0)]
+    if not len(values):  # the data lies between the windows
+        shape = (len(bands), *np.minimum(raster.shape, SAMPLE_WINDOWS * SAMPLE_WINDOW_PX))
+        values = _data_of(raster.read(list(bands), out_shape=shape, masked=True))
     if not len(values):
         return None
     low, high = map(float, np.percentile(values, RANGE_PERCENTILES))
     return (low, high) if low < high else (low - abs(low), low + abs(low))
+
+
+def _data_of(pixels: np.ma.MaskedArray) -> NDArray:
+    values = pixels.compressed()
+    return values[np.isfinite(values) & (values != 0)]
 
 
 def to_bytes(values: NDArray, value_range: ValueRange | None) -> NDArray[np.uint8]:

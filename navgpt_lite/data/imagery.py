@@ -25,12 +25,13 @@ from rasterio.windows import Window
 from navgpt_lite.data import nodata
 from navgpt_lite.data.colours import ValueRange, choose_bands, measure_range, to_bytes
 from navgpt_lite.data.nodata import CELL_PX, Mask
-from navgpt_lite.data.projection import LONLAT, apply, reproject
+from navgpt_lite.data.projection import LONLAT, apply, on_earth, reproject
 from navgpt_lite.data.raster import gdal_reading, open_raster, read_colours
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads.tile import Pixels, Roads, TileSpec
 from navgpt_lite.terminal import log
 
+Box = tuple[int, int, int, int]  # left, top, right, bottom
 ImageSource = str | Path | Image.Image | NDArray
 
 EARTH_CENTRED = CRS.from_epsg(4978)  # metres in three dimensions: true lengths anywhere
@@ -44,7 +45,7 @@ class Scene:
     def __init__(self, raster: DatasetReader, name: str, tile: TileSpec, crs: CRS | None) -> None:
         self.raster, self.name, self.tile = raster, name, tile
         self.bands = choose_bands(raster, tile.bands)
-        self.crs = None if raster.transform.is_identity else raster.crs or crs
+        self.crs = None if raster.transform.is_identity else on_earth(raster.crs) or crs
         self.width, self.height = self.source_size = raster.width, raster.height
         self.pixel_m = tile.resolution_m  # None: unknown
         if self.crs:
@@ -139,9 +140,10 @@ class Scene:
         points = apply(self.raster.transform, centre + np.array([(0, 0), (1, 0), (0, 1)]))
         lonlat = reproject(points, self.crs, LONLAT)
         if not (np.isfinite(lonlat).all() and (abs(lonlat[:, 1]) <= 90).all()):
+            fault = "has a wrong CRS" if on_earth(self.raster.crs) else "has no CRS"
             raise UserError(
-                f"{self.name} lies at {points[0].round(2).tolist()}, which is nowhere on Earth in "
-                f"its CRS, {self.crs}. Give it the right CRS."
+                f"{self.name} {fault}: it lies at {points[0].round(2).tolist()}, which is nowhere "
+                f"in {self.crs}. Give the file its CRS, or build with `--crs EPSG:NUMBER`."
             )
         here, across, down = np.transpose(warp.transform(LONLAT, EARTH_CENTRED, *lonlat.T, [0] * 3))
         return math.dist(here, across), math.dist(here, down)
@@ -165,10 +167,10 @@ def open_scene(source: ImageSource, tile: TileSpec, crs: CRS | None = None) -> S
         return Scene(_in_memory(source), "image", tile, None)
     path = Path(source).expanduser()
     raster = open_raster(path)
-    sidecar = path.with_suffix(".prj")
-    if not raster.crs and sidecar.exists():  # GDAL reads these for vector files only
-        with gdal_reading(sidecar):
-            crs = CRS.from_user_input(sidecar.read_text(encoding="utf-8-sig"))
+    for sidecar in map(path.with_suffix, (".prj", ".PRJ")):  # GDAL reads them for vectors only
+        if not raster.crs and sidecar.exists():
+            with gdal_reading(sidecar):
+                crs = CRS.from_user_input(sidecar.read_text(encoding="utf-8-sig"))
     return Scene(raster, str(path), tile, crs)
 
 

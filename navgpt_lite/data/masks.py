@@ -1,53 +1,78 @@
 """Road masks: 0/1 or 0/255, grey, RGB or palette, JPEG noise and all."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 from rasterio.enums import Resampling
 from rasterio.io import DatasetReader
 
 from navgpt_lite.data.colours import choose_bands
-from navgpt_lite.data.imagery import Scene
+from navgpt_lite.data.imagery import Box, Scene
 from navgpt_lite.data.nodata import Mask
 from navgpt_lite.data.raster import gdal_reading, read_colours
 from navgpt_lite.errors import UserError
 
 MAX_ROAD_SHARE = 0.6
+MAX_GREY_SHARE = 0.3
+GREY = (0.15, 0.85)  # of the brightest value
 LOWEST_JPEG_PEAK = 128  # anything fainter in a JPEG is noise
 MAX_CLASS_ID = 32
 MAX_FINE_PIXELS = 16 << 20
 
 
-def read_mask(mask: DatasetReader, scene: Scene, box: tuple[int, int, int, int]) -> Mask:
+def read_mask(mask: DatasetReader, scene: Scene, box: Box) -> Mask:
     """Return which scene pixels of `box` are road."""
+    return read_labels(mask, scene, box)[0]
+
+
+def read_labels(mask: DatasetReader, scene: Scene, box: Box) -> tuple[Mask, Mask]:
+    """Return which scene pixels of `box` are road, and which are labelled at all."""
+    values = _read_pooled(mask, scene, box)
+    # Many masks declare their background, 0, as no-data. Any other value means it.
+    labelled = np.isfinite(values) & (values != (mask.nodata or np.nan))
+    return _threshold(np.where(labelled, values, 0), mask), labelled
+
+
+def _read_pooled(mask: DatasetReader, scene: Scene, box: Box) -> NDArray:
+    """Read a mask at its own scale or finer, and keep the highest value under each scene pixel."""
     left, top, right, bottom = box
-    # A mask finer than the scene is read finely and pooled, so that thin lines survive.
-    fine = int(np.ceil(max(scene.scale.a, scene.scale.e)))
+    fine = math.ceil(max(scene.scale.a, scene.scale.e))
     width, bands = right - left, choose_bands(mask, None)
     rows = max(1, MAX_FINE_PIXELS // (width * fine**2))
     strips = []
     for y in range(top, bottom, rows):
         height = min(rows, bottom - y)
-        window, shape = (
-            scene.source_window(left, y, right, y + height),
-            (height * fine, width * fine),
-        )
+        window = scene.source_window(left, y, right, y + height)
         with gdal_reading(mask.name):
-            values = read_colours(mask, bands, window, shape, Resampling.nearest).max(axis=0)
-        strips.append(values.reshape(height, fine, -1).max(1).reshape(height, width, fine).max(2))
-    return _threshold(np.nan_to_num(np.concatenate(strips)), mask)
+            values = read_colours(
+                mask, bands, window, (height * fine, width * fine), Resampling.nearest
+            )
+        values = values.max(axis=0).reshape(height, fine, -1).max(axis=1)
+        strips.append(values.reshape(height, width, fine).max(axis=2))
+    return np.concatenate(strips)
 
 
 def _threshold(values: NDArray, mask: DatasetReader) -> Mask:
-    peak = max(values.max(), LOWEST_JPEG_PEAK if mask.driver == "JPEG" else 0)
-    if 1 < peak <= MAX_CLASS_ID and (values == 1).any():
+    peak = float(max(values.max(), LOWEST_JPEG_PEAK if mask.driver == "JPEG" else 0))
+    between = values[(values > 0) & (values < peak)]
+    ones = between == 1
+    if ones.any() and (peak <= MAX_CLASS_ID or (ones.all() and mask.driver != "JPEG")):
         raise UserError(
-            f"{mask.name} holds several classes, numbered up to {peak}. "
+            f"{mask.name} holds several classes, from 1 to {peak:g}. "
             "Save the road class alone, as 1 or 255 on 0."
+        )
+    if (
+        (between > GREY[0] * peak) & (between < GREY[1] * peak)
+    ).sum() > MAX_GREY_SHARE * values.size:
+        raise UserError(
+            f"{mask.name} is not a road mask: it has many shades, like a photograph. "
+            "Check which files are the images and which the masks."
         )
     road = values > peak / 2
     if road.mean() > MAX_ROAD_SHARE:
         raise UserError(
-            f"{mask.name} marks {road.mean():.0%} of the ground as road, so it is inverted or not "
-            "a mask. Roads are bright on black. Check the order of --images and --masks."
+            f"{mask.name} marks {road.mean():.0%} of the ground as road, so it looks inverted. "
+            "Save roads bright on black."
         )
     return road

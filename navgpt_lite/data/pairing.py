@@ -51,11 +51,16 @@ def pair_by_name(images: list[Path], labels: list[Path]) -> dict[Path, Path]:
     named: dict[str, list[Path]] = {}
     for path in labels:
         named.setdefault(pairing_key(path.stem), []).append(path)
-    pairs = {}
+    pairs, seen = {}, dict[str, Path]()
     for image in images:
-        matches = named.get(pairing_key(image.stem), [])
+        key = pairing_key(image.stem)
+        matches = named.get(key, [])
+        if matches and seen.setdefault(key, image) != image and not SPACENET_CHIP.search(key):
+            raise UserError(
+                f"{seen[key]} and {image} are both named after {matches[0]}. Rename one."
+            )
         if len(matches) > 1:
-            raise UserError(f"{listed(matches)} are all named after {image}. Keep one of them.")
+            raise UserError(f"{listed(matches)} are each named after {image}. Keep one of them.")
         if matches:
             pairs[image] = matches[0]
     return pairs

@@ -7,9 +7,16 @@ from rasterio import warp
 from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 
+from navgpt_lite.roads.geometry import Box
+
 Points = NDArray[np.float64]
 
 LONLAT = CRS.from_epsg(4326)
+
+
+def on_earth(crs: CRS | None) -> CRS | None:
+    """Return `crs`, unless it is a local one that converts to no other."""
+    return crs if crs and (crs.is_geographic or crs.is_projected) else None
 
 
 def apply(transform: Affine, points: Points) -> Points:
@@ -24,3 +31,11 @@ def reproject(points: Points, source: CRS, target: CRS) -> Points:
         return np.column_stack(warp.transform(source, target, *points.T))
     except CPLE_BaseError:
         return np.full(points.shape, np.inf)
+
+
+def reproject_box(box: Box, source: CRS, target: CRS) -> Box | None:
+    """Return a box around `box` in `target`, or None if there is no such box."""
+    if not on_earth(target):
+        return None
+    left, bottom, right, top = bounds = warp.transform_bounds(source, target, *box)
+    return bounds if np.isfinite(bounds).all() and left < right and bottom < top else None

@@ -9,7 +9,7 @@ import numpy as np
 import rasterio
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp, Resampling
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 from rasterio.windows import Window
 
@@ -22,13 +22,17 @@ BLOCK_CACHE_BYTES = 384 << 20  # GDAL's default grows with the machine
 @contextmanager
 def gdal_reading(name: str | Path) -> Iterator[None]:
     """Run GDAL with bounded memory, and turn its failures into a message about `name`."""
-    # Left alone, GDAL reads the lost end of a truncated JPEG as grey.
-    options = {"GDAL_CACHEMAX": BLOCK_CACHE_BYTES, "GDAL_ERROR_ON_LIBJPEG_WARNING": True}
+    options = {
+        "GDAL_CACHEMAX": BLOCK_CACHE_BYTES,
+        # Left alone, GDAL makes up the lost end of a truncated JPEG or PNG.
+        "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
+        "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,
+    }
     try:
         with rasterio.Env(**options), warnings.catch_warnings():
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
             yield
-    except RasterioError as error:
+    except (RasterioError, CRSError) as error:
         raise UserError(
             f"{name} is truncated, damaged or not an image ({error.__cause__ or error}). "
             "Copy or export it again."

@@ -50,7 +50,7 @@ def scene_rows(
         tiling.close_files()
         places = np.concatenate([places for _, places in surveys])
         owners = np.repeat(np.arange(len(blocks)), [len(places) for _, places in surveys])
-        usable = _usable(places, sources, tile)
+        usable = _usable(places, sources, tile, needs_roads=sampling.split in (None, "train"))
         places, owners = places[usable], owners[usable]
         splits = np.full(len(places), "", object)
         for name, chosen in choose_tiles(
@@ -85,7 +85,9 @@ def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDA
     return blocks, scenes, frames
 
 
-def _usable(places: NDArray, sources: list[Source], tile: TileSpec) -> NDArray[np.bool_]:
+def _usable(
+    places: NDArray, sources: list[Source], tile: TileSpec, needs_roads: bool
+) -> NDArray[np.bool_]:
     """Return which places show ground that is labelled, and say how much is not."""
     grid, valid, has_road = places["on_grid"], places["valid"], places["has_road"]
     names = listed(source.image for source in sources)
@@ -95,12 +97,17 @@ def _usable(places: NDArray, sources: list[Source], tile: TileSpec) -> NDArray[n
             f"no tile of {tile.size_px} px{scale} fits in {names}: the imagery is too small, or "
             "it is no-data (plain white or black). Try a smaller --tile-size or --resolution."
         )
-    if not (valid & has_road).any() and any(source.coverage for source in sources):
-        raise UserError(f"no road runs over {names}, except over no-data. Check the labels.")
+    if needs_roads and not (valid & has_road).any():
+        raise UserError(
+            f"the labels put no road on any tile of {names}, no-data aside, so there is nothing "
+            "to learn. Check them, and that a mask does not declare its roads as no-data."
+        )
     usable = valid & places["labelled"]
     if (usable & grid & has_road).sum() < MIN_LABELLED_TILES and (valid & has_road & ~usable).any():
         log.warning("The roads span few whole tiles, so every tile with a road counts as labelled.")
         usable |= valid & has_road
+    if not usable.any():
+        raise UserError(f"the labels cover no whole tile of {names}. If they do, add --complete.")
     if (grid & ~valid).any():
         log.info(f"Left out {(grid & ~valid).sum() / grid.sum():.0%} of the ground: no-data.")
     if (grid & valid & ~usable).any():

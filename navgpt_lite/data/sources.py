@@ -8,15 +8,17 @@ from rasterio.crs import CRS
 
 from navgpt_lite.data.imagery import Scene, open_scene
 from navgpt_lite.data.pairing import SPACENET_CHIP, listed, pair_by_name, pairing_key
-from navgpt_lite.data.projection import LONLAT, apply, reproject
+from navgpt_lite.data.projection import LONLAT, apply, on_earth, reproject_box
 from navgpt_lite.data.raster import open_raster
 from navgpt_lite.data.tiling import Source
 from navgpt_lite.data.vectors import RoadFile, read_pixel_csv
 from navgpt_lite.errors import UserError
-from navgpt_lite.roads.geometry import from_lines, to_lines
+from navgpt_lite.roads.geometry import Box, from_lines, to_lines
 from navgpt_lite.roads.tile import Roads, TileSpec
 from navgpt_lite.terminal import log
 
+SPACENET_MUL_SIZE, SPACENET_MUL_STEP = (325, 325), 4  # its CSV counts the sharper bands' pixels
+SURROUNDINGS_DEGREES = 0.1  # roads this far around the imagery show that it is labelled
 OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
 MIN_PIXEL_EXTENT = 4  # roads that span less are in degrees, not pixels
 DECIMALS = 4  # of a pixel: far above the noise of reprojection, so shared vertices stay shared
@@ -25,11 +27,9 @@ DECIMALS = 4  # of a pixel: far above the noise of reprojection, so shared verti
 def mask_sources(images: list[Path], masks: list[Path], crs: CRS | None) -> list[Source]:
     """Pair images with masks by name, or else by lying on the same ground."""
     pairs = {images[0]: masks[0]} if len(images) == len(masks) == 1 else pair_by_name(images, masks)
-    spare = {_place(mask): mask for mask in masks if mask not in set(pairs.values())}
-    for image in images:
-        place = _place(image) if spare and image not in pairs else None
-        if place and place in spare:
-            pairs[image] = spare[place]
+    if unnamed := [image for image in images if image not in pairs]:
+        spare = {_place(mask): mask for mask in sorted(set(masks) - set(pairs.values()))}
+        pairs |= {image: spare[at] for image in unnamed if (at := _place(image)) and at in spare}
     for image, mask in pairs.items():
         with open_raster(image) as picture, open_raster(mask) as labels:
             if picture.shape != labels.shape:
@@ -55,10 +55,32 @@ def csv_sources(
     for image in images:
         if (roads := named.get(pairing_key(image.stem))) is not None:
             with open_scene(image, tile, crs) as scene:
+                roads = _in_own_pixels(roads, scene)
                 sources.append(
                     Source(image, [apply(~scene.scale, road) for road in roads], crs=crs)
                 )
     return _all_paired(sources, images, tables)
+
+
+def _in_own_pixels(roads: Roads, scene: Scene) -> Roads:
+    if scene.source_size == SPACENET_MUL_SIZE and SPACENET_CHIP.search(Path(scene.name).stem):
+        roads = [road / SPACENET_MUL_STEP for road in roads]
+    if any((road > np.add(scene.source_size, 1)).any() for road in roads):
+        raise UserError(
+            f"the CSV's roads run beyond the {scene.source_size} pixels of {scene.name}, so they "
+            "were drawn on an image of another size. Give that image, or roads as GeoJSON."
+        )
+    return roads
+
+
+def surroundings(images: list[Path]) -> Box | None:
+    """Return a generous box of longitude and latitude around images that all declare a CRS."""
+    places = [_place(image) for image in images]
+    known = [place for place in places if place]
+    if len(known) < len(places):
+        return None
+    low, high = np.min(known, axis=0)[:2], np.max(known, axis=0)[2:]
+    return tuple(np.append(low - SURROUNDINGS_DEGREES, high + SURROUNDINGS_DEGREES).tolist())
 
 
 def vector_sources(
@@ -86,7 +108,7 @@ def vector_sources(
             if not roads and any(candidate.file.roads for candidate in candidates):
                 missed = missed or _no_overlap(candidates[0], scene)
                 if own in owned:
-                    raise _no_overlap(candidates[0], scene)
+                    continue  # its own labels are misplaced, so it is not known to be empty
             whole = own in owned or (complete and bool(candidates))
             if whole or roads or not coverage.is_empty:
                 sources.append(Source(image, roads, None if whole else coverage, scene.crs))
@@ -147,8 +169,8 @@ def _no_overlap(roads: _Located, scene: Scene) -> UserError:
     if shapely.transform(lines, np.fliplr).intersects(outline):
         advice = f"The axes look swapped in {roads.file.path.name}: x or longitude comes first."
     unit = roads.crs if scene.crs else "pixels"
-    if scene.crs and not scene.raster.crs:
-        advice += f" The image declares no CRS and was taken to be in {scene.crs}; see --crs."
+    if not on_earth(scene.raster.crs) and not scene.raster.transform.is_identity:
+        advice += " The image file declares no CRS; name it with --crs."
     return UserError(
         f"none of the {len(roads.file.roads):,} roads in {roads.file.path} touches {scene.name}.\n"
         f"  roads: {_extent(lines.bounds)}    image: {_extent(outline.bounds)}    ({unit})\n"
@@ -158,15 +180,13 @@ def _no_overlap(roads: _Located, scene: Scene) -> UserError:
 
 def _extent(bounds: tuple[float, ...]) -> str:
     left, bottom, right, top = bounds
-    return f"x {left:.7g} to {right:.7g}, y {bottom:.7g} to {top:.7g}"
+    return f"x {left:.9g} to {right:.9g}, y {bottom:.9g} to {top:.9g}"
 
 
 def _place(path: Path) -> tuple[float, ...] | None:
     with open_raster(path) as raster:
-        if not raster.crs:
-            return None
-        corners = reproject(np.reshape(raster.bounds, (2, 2)), raster.crs, LONLAT)
-        return tuple(corners.round(6).ravel())
+        box = on_earth(raster.crs) and reproject_box(raster.bounds, raster.crs, LONLAT)
+    return tuple(np.round(box, 6)) if box else None
 
 
 def _all_paired(sources: list[Source], images: list[Path], labels: list[Path]) -> list[Source]:

@@ -4,6 +4,7 @@ Validation and test take small patches of the grid, scattered over all scenes. T
 what touches neither.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,12 +49,12 @@ def choose_tiles(
         return {str(sampling.split): np.flatnonzero(grid)}
     free, held_out = np.ones(len(places), bool), {}
     if sampling.split is None:
-        spacing = 2 * np.ptp(places["corners"])
+        spacing = 2 * np.ptp(places["corners"])  # sets the frames apart
         ground = shapely.polygons(places["corners"] + (frames * spacing)[:, None, None])
         patches = _patches(places, scenes, size_px, rng)
         held_out = _hold_out(places, patches, shapely.STRtree(ground), free)
     pool = np.flatnonzero(free & ~grid)
-    wanted = len(pool) / SPARE_CROPS
+    wanted = max(len(pool) / SPARE_CROPS, sampling.crops * (free & grid).sum())
     if not places["has_road"][pool].any():  # no crops were asked for, or none fit
         pool = np.flatnonzero(free & grid)
         wanted = len(pool)
@@ -74,9 +75,11 @@ def balance(
     """Choose about `wanted` tiles, of which `empty_share` have no road."""
     roads, empties = (rng.permutation(np.flatnonzero(kind)) for kind in (has_road, ~has_road))
     share = min(DEFAULT_EMPTY_SHARE, 1 - has_road.mean()) if empty_share is None else empty_share
-    if share and not len(empties):
-        log.warning("Every training tile has a road, so the empty share is 0.")
-        share = 0
+    if share and not (len(roads) and len(empties)):
+        log.warning(
+            f"{'Every' if len(roads) else 'No'} tile has a road, so there is no mix to set."
+        )
+        return np.append(roads, empties)[: math.ceil(wanted)]
     total = min(wanted, len(roads) / (1 - share), len(empties) / share if share else wanted)
     return np.append(roads[: max(1, round(total * (1 - share)))], empties[: round(total * share)])
 

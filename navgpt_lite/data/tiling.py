@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from rasterio.crs import CRS
 from rasterio.io import DatasetReader
 
-from navgpt_lite.data.imagery import Scene, open_scene
-from navgpt_lite.data.masks import read_mask
+from navgpt_lite.data.imagery import Box, Scene, open_scene
+from navgpt_lite.data.masks import read_labels
 from navgpt_lite.data.nodata import Mask
 from navgpt_lite.data.projection import LONLAT, apply
 from navgpt_lite.data.raster import open_raster
+from navgpt_lite.data.splits import SPARE_CROPS
 from navgpt_lite.data.tile_labels import (
     MIN_VALID_SHARE,
     SLIVER_PX,
@@ -35,8 +36,6 @@ from navgpt_lite.roads import geometry
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.tile import Roads, TileSpec
-
-Box = tuple[int, int, int, int]
 
 BLOCK_PX = 2048
 MASK_MARGIN_PX = 64  # traced beyond a block, so that its edges are right
@@ -104,7 +103,9 @@ def survey(block: Block, crops: float, seed: tuple[int, int]) -> tuple[Roads, ND
     scene, size = _open_scene(block.source.image, block.tile, block.source.crs), block.tile.size_px
     left, top, right, bottom = block.reach
     _, valid = scene.read(left, top, right - left, bottom - top)
-    roads = on_valid_ground(_block_roads(block, scene), valid, (left, top)) if valid.any() else []
+    roads, labelled = _block_labels(block, scene)
+    valid &= labelled
+    roads = on_valid_ground(roads, valid, (left, top))
 
     places = _draw_places(block, scene, crops, np.random.default_rng(seed))
     x, y = places["x"], places["y"]
@@ -162,31 +163,35 @@ def _open_mask(path: Path) -> DatasetReader:
     return open_raster(path)
 
 
-def _block_roads(block: Block, scene: Scene) -> Roads:
-    roads = block.source.labels
-    if isinstance(roads, Path):
-        left, top = (max(start - MASK_MARGIN_PX, 0) for start in block.reach[:2])
-        right, bottom = np.minimum(
-            np.add(block.reach[2:], MASK_MARGIN_PX), (scene.width, scene.height)
-        )
-        mask = read_mask(_open_mask(roads), scene, (left, top, right, bottom))
-        roads = [np.add(road, (left, top)) for road in mask_to_roads(mask)]
-    return roads
+def _block_labels(block: Block, scene: Scene) -> tuple[Roads, Mask]:
+    """Return the roads around a block, and which pixels of its reach a mask does not disown."""
+    left, top, right, bottom = block.reach
+    labels, labelled = block.source.labels, np.ones((bottom - top, right - left), bool)
+    if not isinstance(labels, Path):
+        return labels, labelled
+    x0, y0 = max(left - MASK_MARGIN_PX, 0), max(top - MASK_MARGIN_PX, 0)
+    x1, y1 = min(right + MASK_MARGIN_PX, scene.width), min(bottom + MASK_MARGIN_PX, scene.height)
+    mask, known = read_labels(_open_mask(labels), scene, (x0, y0, x1, y1))
+    known = known[top - y0 : bottom - y0, left - x0 : right - x0]
+    labelled[: known.shape[0], : known.shape[1]] = known
+    return [np.add(road, (x0, y0)) for road in mask_to_roads(mask)], labelled
 
 
 def _draw_places(block: Block, scene: Scene, crops: float, rng: np.random.Generator) -> NDArray:
     left, top, right, bottom = block.box
     size = block.tile.size_px
-    grid = np.mgrid[top:bottom:size, left:right:size].reshape(2, -1)
+    grid = np.mgrid[top:bottom:size, left:right:size].reshape(2, -1).T[:, ::-1]
     corners = (max(scene.width - size, 0) + 1) * (max(scene.height - size, 0) + 1)
     tiles = scene.width * scene.height / size**2 * (right - left) * (bottom - top) / corners
     count = round(crops * tiles)
-    places = np.zeros(grid.shape[1] + count, PLACE)
-    places["on_grid"][: grid.shape[1]] = True
-    places["x"] = np.append(grid[1], rng.integers(left, right, count))
-    places["y"] = np.append(grid[0], rng.integers(top, bottom, count))
-    # In rotation, so that an image of one tile is not turned the same way twice.
-    places["symmetry"][grid.shape[1] :] = (rng.integers(SYMMETRIES) + np.arange(count)) % SYMMETRIES
+    # Some crops lie on the grid: between held-out tiles of a small scene, no other would fit.
+    aligned = np.linspace(0, len(grid), count // SPARE_CROPS, endpoint=False, dtype=int)
+    anywhere = rng.integers((left, top), (right, bottom), (count - len(aligned), 2))
+    places = np.zeros(len(grid) + count, PLACE)
+    places["x"], places["y"] = np.concatenate([grid, grid[aligned], anywhere]).T
+    places["on_grid"][: len(grid)] = True
+    # In rotation, so that one place is not turned the same way twice.
+    places["symmetry"][len(grid) :] = (rng.integers(SYMMETRIES) + np.arange(count)) % SYMMETRIES
     return places
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import warnings
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +10,12 @@ import numpy as np
 import pyogrio
 import shapely
 from numpy.typing import NDArray
-from pyogrio.errors import DataLayerError, DataSourceError, GeometryError
+from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
+from navgpt_lite.data.projection import LONLAT, on_earth, reproject_box
 from navgpt_lite.errors import UserError
-from navgpt_lite.roads.geometry import from_lines
+from navgpt_lite.roads.geometry import Box, from_lines
 from navgpt_lite.roads.tile import Roads
 
 VECTOR_SUFFIXES = (".geojson", ".json", ".gpkg", ".shp", ".zip", ".osm", ".pbf", ".csv")
@@ -48,8 +50,13 @@ class RoadFile:
         return self.crs or assumed
 
 
-def read_roads(path: str | Path, layer: str | None = None, where: str | None = None) -> RoadFile:
-    """Read the lines of `layer` that pass the SQL filter `where`, in the file's coordinates."""
+def read_roads(
+    path: str | Path, layer: str | None = None, where: str | None = None, near: Box | None = None
+) -> RoadFile:
+    """Read the lines of `layer` that pass the SQL filter `where`, in the file's coordinates.
+
+    With `near`, a box of longitude and latitude, the rest of a large file is not held in memory.
+    """
     path = Path(path).expanduser()
     if not path.exists():
         raise UserError(f"there is no road file at {path}. Check the path.")
@@ -57,21 +64,18 @@ def read_roads(path: str | Path, layer: str | None = None, where: str | None = N
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about attributes and measures, which are not used
             layer = _choose_layer(path, layer)
-            info = pyogrio.read_info(path, layer=layer)
+            info = pyogrio.read_info(_gdal_path(path), layer=layer)
+            crs = CRS.from_user_input(info["crs"]) if info["crs"] else None
+            box = reproject_box(near, LONLAT, crs) if near and crs else None
+            everything = _read_lines(path, layer, box)
+            if box and not len(everything):  # the message about that will want their extent
+                everything, box = _read_lines(path, layer, None), None
             where = where or (OSM_ROADS if info["driver"] == "OSM" else None)
-            everything = _read_lines(path, layer, None)
-            lines = _read_lines(path, layer, where) if where else everything
-    except (DataSourceError, DataLayerError, GeometryError, shapely.errors.ShapelyError) as error:
+            lines = _read_filtered(path, layer, box, where) if where else everything
+    except (DataSourceError, DataLayerError, zipfile.BadZipFile) as error:
         raise UserError(
-            f"{path} is truncated, damaged or not a road file ({error}). "
+            f"{path} is truncated, damaged or not a road file ({str(error).partition(';')[0]}). "
             "Give GeoJSON, GeoPackage, a Shapefile with its .shx, .osm or .pbf."
-        ) from None
-    except ValueError as error:
-        if not where:
-            raise
-        raise UserError(
-            f"{path} cannot be filtered by {where!r} ({error}). Its fields are "
-            f"{', '.join(info['fields'])}. Write SQL such as \"highway = 'primary'\"."
         ) from None
 
     points = shapely.get_coordinates(everything)
@@ -80,9 +84,8 @@ def read_roads(path: str | Path, layer: str | None = None, where: str | None = N
     coverage = shapely.convex_hull(shapely.geometrycollections(everything))
     if info["driver"] == "OSM" and info["total_bounds"]:  # ways run on beyond an extract's bounds
         coverage &= shapely.box(*info["total_bounds"])
-    crs = CRS.from_user_input(info["crs"]) if info["crs"] else None
     plain = info["driver"] == "GeoJSON" and info["crs"] in ("EPSG:4326", "EPSG:4979")
-    if plain and (abs(points) > MAX_DEGREES).any():
+    if not on_earth(crs) or (plain and (abs(points) > MAX_DEGREES).any()):
         crs = None
     return RoadFile(path, from_lines(lines), crs, coverage, plain or crs is None)
 
@@ -112,12 +115,14 @@ def read_pixel_csv(path: Path) -> dict[str, Roads]:
 
 
 def _choose_layer(path: Path, layer: str | None) -> str:
-    kinds = {name: kind or "" for name, kind in pyogrio.list_layers(path)}
+    kinds = {name: kind or "" for name, kind in pyogrio.list_layers(_gdal_path(path))}
     if layer in kinds:
         return str(layer)
     lines = [name for name, kind in kinds.items() if "Line" in kind or "Unknown" in kind]
     if layer is None and "other_relations" in kinds:  # OpenStreetMap
         return "lines"
+    if not kinds:
+        raise DataLayerError("it has no layer")
     if layer is None and (len(lines) == 1 or len(kinds) == 1):
         return (lines or list(kinds))[0]
     fault = f"has no layer {layer!r}" if layer else f"has {len(lines)} layers of lines"
@@ -125,9 +130,33 @@ def _choose_layer(path: Path, layer: str | None) -> str:
     raise UserError(f"{path} {fault}. Choose one with --layer: {names}.")
 
 
-def _read_lines(path: Path, layer: str, where: str | None) -> NDArray[np.object_]:
-    columns: list[str] | None = None if where else []
-    _, _, wkb, _ = pyogrio.raw.read(path, layer=layer, columns=columns, where=where, force_2d=True)
+def _gdal_path(path: Path) -> str:
+    if path.suffix.lower() != ".zip":
+        return str(path.absolute())
+    with zipfile.ZipFile(path) as archive:  # GDAL does not look into its folders
+        shapefiles = [Path(name) for name in archive.namelist() if name.lower().endswith(".shp")]
+    folder = next((file.parent for file in shapefiles if not file.name.startswith(".")), Path())
+    return "/".join([f"/vsizip/{path.absolute()}", *folder.parts])
+
+
+def _read_filtered(path: Path, layer: str, box: Box | None, where: str) -> NDArray[np.object_]:
+    try:
+        return _read_lines(path, layer, box, where)
+    except (ValueError, DataLayerError):
+        fields = ", ".join(pyogrio.read_info(_gdal_path(path), layer=layer)["fields"]) or "none"
+        raise UserError(
+            f"{path} cannot be filtered by {where!r}. Write SQL such as \"highway = 'primary'\" "
+            f"on its fields: {fields}."
+        ) from None
+
+
+def _read_lines(
+    path: Path, layer: str, box: Box | None, where: str | None = None
+) -> NDArray[np.object_]:
+    options = {"where": where} if where else {"columns": []}
+    _, _, wkb, _ = pyogrio.raw.read(
+        _gdal_path(path), layer=layer, bbox=box, force_2d=True, **options
+    )
     if wkb is None:
         raise UserError(f"layer {layer} of {path} is a table with no geometry. Give road lines.")
     return _lines_of(shapely.from_wkb(wkb, on_invalid="ignore"), path)

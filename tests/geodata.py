@@ -1,0 +1,93 @@
+"""Small images and road files for the tests of `build`."""
+
+import json
+
+import numpy as np
+import pyogrio
+import rasterio
+import shapely
+from affine import Affine
+from PIL import Image, ImageDraw
+
+from navgpt_lite.data.dataset import open_dataset
+from navgpt_lite.data.projection import apply, reproject
+from navgpt_lite.data.raster import gdal_reading
+
+UTM = "EPSG:32633"
+ORIGIN = Affine(1, 0, 500_000, 0, -1, 5_300_000)
+SIDE_PX = 256
+TILE_PX = 64
+ROAD_LEVEL = 230
+# A frame, so that the labels cover the scene, and a network with two junctions and a bend.
+ROADS = [
+    np.array(road, float)
+    for road in (
+        [(0, 9.3), (256, 1.3)],
+        [(0, 254.3), (256, 249.3)],
+        [(0, 40.3), (90.3, 50.3), (170.3, 45.3), (256, 100.3)],
+        [(90.3, 50.3), (80.3, 150.3), (0, 170.3)],
+        [(170.3, 45.3), (175.3, 110.3)],
+    )
+]
+
+
+def draw_mask(roads=ROADS, side=SIDE_PX, width=5):
+    mask = Image.new("L", (side, side))
+    for road in roads:
+        ImageDraw.Draw(mask).line(road.ravel().tolist(), 255, width, joint="curve")
+    return np.array(mask)
+
+
+def draw_scene(roads=ROADS, side=SIDE_PX):
+    """Return dark noise with bright roads."""
+    pixels = np.random.default_rng(0).integers(40, 100, (side, side, 3), np.uint8)
+    pixels[draw_mask(roads, side) > 0] = ROAD_LEVEL
+    return pixels
+
+
+def write_raster(path, pixels, transform=ORIGIN, crs=UTM, driver="GTiff", **options):
+    path.parent.mkdir(exist_ok=True, parents=True)
+    bands = np.atleast_3d(pixels).transpose(2, 0, 1)
+    count, height, width = bands.shape
+    profile = (driver, width, height, count, crs, transform, bands.dtype)
+    with gdal_reading(path), rasterio.open(path, "w", *profile, **options) as file:
+        file.write(bands)
+    return path
+
+
+def on_map(roads=ROADS, crs="EPSG:4326"):
+    return [reproject(apply(ORIGIN, road), UTM, crs) for road in roads]
+
+
+def write_geojson(path, roads=None, geometries=()):
+    path.parent.mkdir(exist_ok=True, parents=True)
+    roads = on_map() if roads is None else roads
+    lines = [{"type": "LineString", "coordinates": road.tolist()} for road in roads]
+    features = [{"type": "Feature", "properties": {}, "geometry": g} for g in (*lines, *geometries)]
+    path.write_text(json.dumps({"type": "FeatureCollection", "features": features}, indent=1))
+    return path
+
+
+def write_layer(path, roads, crs, **options):
+    lines = shapely.to_wkb([shapely.LineString(road) for road in roads])
+    numbers = [np.arange(len(roads))]
+    pyogrio.raw.write(path, lines, numbers, ["n"], geometry_type="LineString", crs=crs, **options)
+    return path
+
+
+def captions_of(folder):
+    """Return each tile's caption by its id, over all splits."""
+    dataset = open_dataset(folder)
+    splits = map(dataset.split, dataset.splits)
+    return {name: text for s in splits for name, text in zip(s.ids, s.captions, strict=True)}
+
+
+def share_on_roads(tiles):
+    """Return the share of points along the tiles' labels that lie on a drawn road."""
+    hits = []
+    for index, roads in enumerate(tiles.roads):
+        image = tiles.image(index)
+        for road in roads:
+            points = shapely.get_coordinates(shapely.LineString(road).segmentize(2)).astype(int)
+            hits += (image[points[:, 1], points[:, 0], 0] > 150).tolist()
+    return np.mean(hits)
