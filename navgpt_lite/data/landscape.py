@@ -44,7 +44,7 @@ def _grow_roads(rng: Generator, size_px: int) -> Roads:
         roads += _join(rng, _crossing(rng, size_px), roads, stop_chance=0.2)
     for _ in range(round(rng.uniform(12, 30) * (size_px / 1000) ** 2)):
         parent = roads[rng.integers(len(roads))]
-        at = rng.integers(1, len(parent) - 1)
+        at = int(rng.integers(1, len(parent) - 1))
         heading = _heading(parent, at) + rng.choice([-1, 1]) * np.pi / 2 + rng.normal(0, 0.2)
         branch = _wander(rng, parent[at], heading, rng.uniform(70, 400))
         if not _is_crowded(parent[at], roads):
@@ -125,7 +125,7 @@ def _paint(rng: Generator, size_px: int, roads: Roads) -> Pixels:
         for tree in verge + 6 * _unit(rng.uniform(0, 2 * np.pi, len(verge))):
             brush.tree(tree)
 
-    light = 1 + sum(_noise(rng, size_px, grain_px) for grain_px in (2, 9, 60)) * np.float32(0.035)
+    light = 1 + 0.035 * np.sum([_noise(rng, size_px, grain_px) for grain_px in (2, 9, 60)], axis=0)
     cast = rng.uniform(0.88, 1.12) * rng.uniform(0.96, 1.04, 3)
     pixels = np.asarray(image.reduce(OVERSAMPLE)) * cast.astype(np.float32) * light[..., None]
     return pixels.clip(0, 255).astype(np.uint8)

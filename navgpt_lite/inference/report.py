@@ -102,7 +102,7 @@ def _extremes(evaluation: Evaluation) -> tuple[list[int], list[int]]:
         right_m = tally.found_m + tally.correct_m
         wrong_m = tally.true_m + tally.drawn_m - right_m
         tiles = np.flatnonzero(tally.pairs_with_roads)
-        merit = (right_m - 2 * wrong_m)[tiles]
+        merit = np.take(right_m - 2 * wrong_m, tiles)
         best, worst = np.array_split(tiles[np.argsort(-merit, kind="stable")], 2)
         worst = worst[::-1]
     return best[:GALLERY_TILES].tolist(), worst[:GALLERY_TILES].tolist()
