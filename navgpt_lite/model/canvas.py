@@ -19,7 +19,7 @@ OFFSETS = torch.cartesian_prod(_steps, _steps).flip(1)  # (WINDOW, 2), row by ro
 
 
 def _blob(points: Tensor, centres: Tensor) -> Tensor:
-    """Spread each of `points` (..., 2) over `centres` (..., cells, 2), with weights summing to 1."""
+    """Spread each of `points` (..., 2) over `centres` (..., cells, 2), in weights of sum 1."""
     return ((centres - points[..., None, :]).square().sum(-1) / (-2 * TARGET_CELLS**2)).softmax(-1)
 
 

@@ -54,11 +54,13 @@ class CellProjection(nn.Module):
         self.road = nn.Linear(KEY_WIDTH, 1)
         nn.init.constant_(self.road.bias, -2.5)  # about the share of cells that are road
 
-    def forward(self, features: Tensor) -> Cells:
-        kept = functional.dropout(
-            torch.ones_like(features[:, :1, :1]), FEATURE_DROPOUT, self.training
-        )
-        patches = self.patches(features * kept)
+    def forward(self, features: Tensor, seeds: Sequence[int] = ()) -> Cells:
+        """Dropout follows the tiles' own `seeds`, so it does not depend on how they are batched."""
+        if self.training:
+            draws = np.stack([np.random.default_rng(s).random(features.shape[-1]) for s in seeds])
+            kept = (draws > FEATURE_DROPOUT) / (1 - FEATURE_DROPOUT)
+            features = features * features.new_tensor(kept)[:, None, None]
+        patches = self.patches(features)
         keys = functional.gelu(self.keys(patches)).unflatten(-1, (self.split, self.split, -1))
         keys = keys.transpose(2, 3).reshape(-1, self.side, self.side, KEY_WIDTH)
         return Cells(patches, keys, self.road(keys)[..., 0].float())

@@ -19,7 +19,7 @@ from navgpt_lite.roads.tile import Drawing, Road
 Point = list[float]
 
 STOP_CHANCE = 0.5
-END_CHANCE = 0.5
+END_CHANCE = 0.75
 FRESH_INK = 0.4  # a stroke begins only where there is less ink than this
 RETRACED_INK = 0.75
 SNAP_CELLS = 1.5
@@ -64,6 +64,8 @@ class Pens:
     def __init__(self, cells: Cells) -> None:
         self.cells = cells
         self.hands = [Hand() for _ in cells.road]
+        along = torch.arange(cells.road.shape[-1]).to(cells.road) + 0.5
+        self.centres = torch.cartesian_prod(along, along).flip(1)
         self._look(torch.arange(len(self.hands), device=cells.road.device), cells.road * 0)
 
     def move(self, steps: Tensor, starts: Tensor) -> Tensor:
@@ -71,16 +73,11 @@ class Pens:
         canvas, side = self.canvas, self.canvas.side
         up, rows = canvas.pen == Pen.UP, torch.arange(len(steps), device=steps.device)
 
-        chances = steps.softmax(1)
-        stop = chances[:, -1] > STOP_CHANCE
-        best = canvas.centres[rows, steps[:, :-1].argmax(1), None]
-        near = steps[:, :-1].masked_fill((canvas.centres - best).abs().amax(-1) > 1, -torch.inf)
-        point = (near.softmax(1)[..., None] * canvas.centres).sum(1).clamp(0, side)
-
-        starts[:, :-1].masked_fill_(canvas.ink[up].flatten(1) > FRESH_INK, -torch.inf)
+        stop = steps.softmax(1)[:, -1] > STOP_CHANCE
+        point = _peak(steps[:, :-1], canvas.centres).clamp(0, side)
+        starts[:, :-1].masked_fill_(canvas.ink[up].flatten(1) > FRESH_INK, -1e9)
         stop[up] = starts.softmax(1)[:, -1] > END_CHANCE
-        cell = starts[:, :-1].argmax(1)
-        point[up] = torch.stack([cell % side, cell // side], dim=1) + 0.5
+        point[up] = _peak(starts[:, :-1], self.centres.expand(len(starts), -1, -1))
 
         x, y = point.long().clamp(max=side - 1).T
         hands = [self.hands[tile] for tile in canvas.tile.tolist()]
@@ -102,6 +99,13 @@ class Pens:
         came_from, at = points.unbind(1)
         ink = torch.maximum(ink, ink_of(came_from, at, ink.shape[-1]))
         self.canvas = Canvas(self.cells, tiles, pen, came_from, at, ink)
+
+
+def _peak(logits: Tensor, centres: Tensor) -> Tensor:
+    """Return each row's best point, placed within its cell by the chances of the cells around."""
+    best = centres.take_along_dim(logits.argmax(1)[:, None, None], 1)
+    near = logits.masked_fill((centres - best).abs().amax(-1) > 1, -torch.inf)
+    return (near.softmax(1)[..., None] * centres).sum(1)
 
 
 def _drawing(hand: Hand, road_chance: np.ndarray, size_px: int) -> Drawing:

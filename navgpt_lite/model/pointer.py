@@ -6,6 +6,7 @@ begin. One more choice, "stop", ends the stroke or the answer.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -47,7 +48,8 @@ class PointerHead(Head[Moves]):
         return plan_moves([road * (self.cells.side / self.size_px) for road in roads], rng)
 
     def loss(self, lm: LanguageModel, features: Features, examples: Sequence[Moves]) -> Tensor:
-        cells, side = self.cells(features["patches"]), self.cells.side
+        cells = self.cells(features["patches"], [moves.seed for moves in examples])
+        side = self.cells.side
         pen, came_from, at, target = (
             torch.from_numpy(np.concatenate(column)).to(cells.road.device)
             for column in zip(
@@ -57,7 +59,7 @@ class PointerHead(Head[Moves]):
         counts = [moves.tokens for moves in examples]
         ink = ink_of(came_from, at, side)
         for tile_ink in ink.split(counts):
-            for before, now in zip(tile_ink, tile_ink[1:], strict=False):
+            for before, now in pairwise(tile_ink):
                 torch.maximum(before, now, out=now)
         tile = torch.repeat_interleave(torch.tensor(counts, device=pen.device))
         canvas = Canvas(cells, tile, pen, came_from, at, ink)

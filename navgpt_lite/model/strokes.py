@@ -43,6 +43,7 @@ class Moves:
     target: NDArray[np.float32]  # (tokens, 2), OFF_TILE for "stop"; unused while the pen is up
     undrawn: list[Road]  # for each time the pen is up, the points where it may go down
     roads: Roads
+    seed: int  # for dropout
 
     @property
     def tokens(self) -> int:
@@ -74,7 +75,8 @@ def plan_moves(roads: Roads, rng: np.random.Generator) -> Moves:
         rows.append((Pen.UP, at, at, OFF_TILE))
     pens, *points = zip(*rows, strict=True)
     came_from, at, target = np.array(points, np.float32)
-    return Moves(np.array(pens), came_from, at, target, [*starts, np.empty((0, 2))], roads)
+    starts.append(np.empty((0, 2)))
+    return Moves(np.array(pens), came_from, at, target, starts, roads, int(rng.integers(2**63)))
 
 
 def _sample_evenly(road: Road) -> Road:
