@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from navgpt_lite.errors import UserError
 from navgpt_lite.model import device
 from navgpt_lite.model.digits import DigitsHead
 from navgpt_lite.model.grammar import Answer
@@ -134,8 +133,3 @@ def test_presence_teaches_and_answers_only_whether_there_is_a_road(tiny):
     answers = ["Found a road", "No roads found"]
     assert teach(head, CAPTIONS[:2]) == teach(head, answers)
     assert {drawing.caption for drawing in head.decode(lm, features(4), 32)} <= set(answers)
-
-
-def test_captions_without_coordinates_cannot_teach_coordinates(overfit):
-    with pytest.raises(UserError, match=r"model\.task=presence"):
-        teach(overfit[1], ["Found a road"])

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from navgpt_lite.errors import UserError
 from navgpt_lite.model.grammar import Answer, Grammar
 from navgpt_lite.model.head import Features, FeatureShape, Head
 from navgpt_lite.recipe import ModelRecipe
-from navgpt_lite.roads.captions import parse_caption, presence_caption, write_caption
+from navgpt_lite.roads.captions import NO_ROADS, presence_caption, write_caption
 from navgpt_lite.roads.tile import Drawing, Roads
 
 if TYPE_CHECKING:
@@ -56,13 +55,9 @@ class DigitsHead(Head[DigitsExample]):
         self.grammar = Grammar(lm.tokenizer, size_px, max_roads)
 
     def example(self, caption: str, roads: Roads, rng: np.random.Generator) -> DigitsExample:
-        has_road = bool(roads) or parse_caption(caption).has_road
-        if self.task == "coords" and has_road and not roads:
-            raise UserError(
-                f"the caption {caption!r} has no coordinates to learn. "
-                "Set model.task=presence, or build the dataset from roads or masks."
-            )
-        text = write_caption(roads) if self.task == "coords" else presence_caption(has_road)
+        text = (
+            write_caption(roads) if self.task == "coords" else presence_caption(caption != NO_ROADS)
+        )
         return DigitsExample([*self.grammar.encode(text), self.stop])
 
     def prefix(self, lm: "LanguageModel", features: Features) -> Tensor:

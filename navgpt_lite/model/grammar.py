@@ -9,7 +9,6 @@ another. So every answer parses, lies inside the tile and lists as many roads as
 caption has one spelling, the one that training saw, which leaves many tokens with no alternative.
 """
 
-import math
 import re
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
@@ -101,22 +100,21 @@ class Answer:
         self._complete = False
         self._no_roads = grammar.no_roads
         self._roads: list[list[tuple[int, int]]] = []
-        self._log_chances: list[list[float]] = []  # of each choice within each road
+        self._chances: list[float] = []  # of each choice, among those allowed
         self._walk = self._caption(grammar)
         self._offer(next(self._walk))
 
     def choose(self, logits: NDArray[np.float32]) -> None:
         """Take the likeliest of `allowed`, given their logits."""
         best = int(logits.argmax())
-        if self._log_chances:
-            self._log_chances[-1].append(-math.log(np.exp(logits - logits[best]).sum()))
+        self._chances.append(float(1 / np.exp(logits - logits[best]).sum()))
         self._offer(self._add(self.allowed[best]))
 
     def drawing(self) -> Drawing:
         """Return the roads. If the answer was cut short, those of its finished vertices."""
-        kept = [row for row, road in enumerate(self._roads) if len(road) > 1]
-        roads = [np.array(self._roads[row], dtype=np.float64) for row in kept]
-        confidence = [math.exp(np.mean(self._log_chances[row])) for row in kept]
+        roads = [np.array(road, dtype=np.float64) for road in self._roads if len(road) > 1]
+        # The first choice is whether there is a road. Later ones only doubt the exact pixel.
+        confidence = self._chances[:1] * len(roads)
         has_road = self.tokens != self._no_roads[: len(self.tokens)]
         caption = write_caption(roads) if roads else presence_caption(has_road)
         return Drawing(caption, roads, confidence, self._complete)
@@ -135,7 +133,6 @@ class Answer:
         count = yield from _descend(grammar.openings)
         for left in reversed(range(count if grammar.lists_roads else 0)):
             self._roads.append(road := [])
-            self._log_chances.append([])
             end = close = NEXT_VERTEX
             while end == NEXT_VERTEX:
                 x = yield from _descend(grammar.xs)
