@@ -18,7 +18,7 @@ from rich.console import Console
 
 from navgpt_lite.data.projection import LONLAT
 from navgpt_lite.errors import UserError
-from navgpt_lite.inference.conversation import Conversation
+from navgpt_lite.inference.conversation import Conversation, with_unit
 from navgpt_lite.inference.questions import question_reader
 from navgpt_lite.inference.thumbnail import LABEL_COLUMNS, thumbnail
 from navgpt_lite.roads.geometry import Point
@@ -41,7 +41,7 @@ TAKE_PATHS = ("open", "save")
 QUOTES = "'\""
 NUMBER = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]*)?")
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-PICTURE_COLUMNS = (24, 112)  # the fewest and the most
+PICTURE_COLUMNS = (24, 80)  # the fewest and the most
 TEXT_ROWS = 8  # kept free below a picture
 
 
@@ -51,6 +51,7 @@ class Repl:
         plain = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
         self.answers, self.notes = Console(**plain), Console(stderr=True, **plain)
         self._saved: set[Path] = set()
+        self._roads_shown = False  # in the latest picture
 
     def run(self) -> None:
         if sys.stdin.isatty():
@@ -94,8 +95,9 @@ class Repl:
         route = self.conversation.route(start, end, lonlat="." in text)
         self._picture(self.conversation.roads().scene_roads, route.scene_roads)
         way = [tuple(point) for point in route.scene_roads[0].round().astype(int).tolist()]
-        unit = "m" if route.scene.crs else "px"
-        self.answers.print(f"The shortest way is {route.lengths[0]:,.0f} {unit} long: {way}")
+        self.answers.print(
+            f"The shortest way is {with_unit(route.lengths[0], route.scene)} long: {way}"
+        )
 
     def save(self, file: str) -> None:
         path = _path(file)
@@ -134,11 +136,14 @@ class Repl:
         return getattr(self, name)(*rest)
 
     def _ask(self, question: str) -> None:
-        if question_reader().kind(question) == "other":
+        kind = question_reader().kind(question)
+        if kind == "other":
             self._say_untuned(self.conversation.stream(question))
-        else:
-            self._picture(self.conversation.roads().scene_roads)
-            self.answers.print(self.conversation.ask(question))
+            return
+        roads = self.conversation.roads().scene_roads
+        if roads and (kind == "where" or not self._roads_shown):
+            self._picture(roads)
+        self.answers.print(self.conversation.ask(question))
 
     def _say_untuned(self, pieces: Generator[str, None, None]) -> None:
         self._note("The untuned language model, which cannot see the image:")
@@ -168,7 +173,7 @@ class Repl:
         self._note(f"{note} /next has {left} more." if left else note)
 
     def _picture(self, roads: Roads, route: Roads | None = None) -> bool:
-        screen = self.answers
+        screen, self._roads_shown = self.answers, bool(roads)
         if screen.no_color or not screen.color_system or not screen.encoding.startswith("utf"):
             return False
         room = min(screen.width - LABEL_COLUMNS, 2 * (screen.height - TEXT_ROWS))

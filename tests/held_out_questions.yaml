@@ -51,3 +51,13 @@ other:
   - How is asphalt made?
   - Translate "good morning" into German.
   - Can you recommend a book on cartography?
+length:
+  - How long is that street, end to end?
+  - What do the roads measure altogether?
+  - Kilometres of roadway in this tile?
+  - Tell me the length of the longest lane.
+route:
+  - What's the quickest drive from the top left to the bottom right?
+  - Get me from 10,20 to 200,180.
+  - How far is it by road between those two corners?
+  - Plan a trip across the tile for me.

@@ -30,8 +30,8 @@ import os, time
 from navgpt_lite.cli import main
 from navgpt_lite.inference import conversation
 
-def endless(model, turns):
-    yield f"after {len(turns) - 1} turns"
+def endless(model, turns, question):
+    yield f"after {len(turns)} turns"
     while True:
         time.sleep(0.01)
         yield "."
@@ -100,8 +100,8 @@ def test_save_writes_by_suffix_and_replaces_only_its_own_files(chat, tmp_path):
 
 
 def test_route_base_reset_and_help(chat, monkeypatch):
-    def echo(model, turns):
-        yield from ("[bold]", "|".join(turns), "[/red]")
+    def echo(model, turns, question):
+        yield from ("[bold]", "|".join([*(turn.answer for turn in turns), question]), "[/red]")
 
     monkeypatch.setattr(conversation, "reply", echo)
     lines = ["/route (12, 5) (45, 28)", "Any roads?", "/base", "Hello", "/reset", "Hello", "/help"]
@@ -110,7 +110,7 @@ def test_route_base_reset_and_help(chat, monkeypatch):
         "The shortest way is 61 px long: [(9, 5), (9, 30), (45, 30)]",
         "Found a road",
         "[bold]Any roads?[/red]",
-        "[bold]Any roads?|Found a road|Hello[/red]",
+        "[bold]Found a road|Hello[/red]",
         "[bold]Hello[/red]",
     ]
     assert [line.split()[0] for line in answers[5:-1]] == [f"/{name}" for name in COMMANDS]
@@ -174,9 +174,9 @@ def test_a_conversation_through_a_pseudo_terminal(folder):
         assert "\N{UPPER HALF BLOCK}" in bare and orange not in bare
         assert orange in terminal.type("where are the roads?\r", f"{re.escape(CAPTION)}.*{prompt}")
 
-        terminal.type("Tell me a joke.\r", "after 2 turns")
+        terminal.type("Tell me a joke.\r", "after 1 turns")
         terminal.type("\x03", f"Stopped.*{prompt}")
-        terminal.type("Tell me another joke.\r", "after 4 turns")
+        terminal.type("Tell me another joke.\r", "after 2 turns")
         terminal.type("\x03", f"Stopped.*{prompt}")
         terminal.type("half a line\x03", prompt)
         terminal.type("\x1b[A", "another joke")

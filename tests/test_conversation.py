@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from itertools import islice
 
@@ -12,6 +13,8 @@ from rasterio import warp
 
 from navgpt_lite import Conversation, UserError, load_model, map_roads
 from navgpt_lite.inference import replies
+from navgpt_lite.inference.replies import Turn
+from navgpt_lite.model.prompts import Prompter
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import parse_caption
@@ -145,6 +148,14 @@ def test_a_route_turns_where_drawn_roads_cross(model):
     assert route.lengths == [25 + 36]
 
 
+def test_lengths_are_measured_and_routes_are_never_left_to_the_language_model(model):
+    chat = Conversation(model, TOWN)
+    assert (
+        chat.ask("How long are the roads?") == "Found 2 roads. In all: 90 px. The longest: 50 px."
+    )
+    assert "/route" in chat.ask("How far is it from (9, 0) to (50, 30)?")
+
+
 def test_the_shortest_way_round_a_ring_is_at_most_half_of_it():
     ring, rng = (
         np.array([(0, 0), (30, 0), (30, 20), (0, 20), (0, 0)], float),
@@ -174,11 +185,14 @@ def test_other_questions_carry_the_conversation_and_base_does_not(model):
     chat = Conversation(model, TOWN)
     chat.ask("How many roads?")
     answer = chat.ask("Tell me a joke.")
-    turns = ["How many roads?", "Found 2 roads.", "Tell me a joke."]
-    alone = "".join(replies.reply(model, turns[-1:]))
-    assert answer == "".join(replies.reply(model, turns)) != alone
+    turns = [
+        Turn("How many roads?", "Found 2 roads.", True),
+        Turn("Tell me a joke.", answer, False),
+    ]
+    alone = "".join(replies.reply(model, [], "Tell me a joke."))
+    assert answer == "".join(replies.reply(model, turns[:1], "Tell me a joke.")) != alone
     assert "".join(chat.base()) == alone
-    assert chat.turns == [*turns, answer]
+    assert chat.turns == turns
 
 
 def test_a_reply_left_unfinished_is_remembered_and_does_not_change_the_drawing(model):
@@ -187,15 +201,29 @@ def test_a_reply_left_unfinished_is_remembered_and_does_not_change_the_drawing(m
     said = "".join(islice(pieces, 2))
     assert chat.roads().caption == CAPTION
     pieces.close()
-    assert chat.turns == ["Tell me a joke.", said]
+    assert chat.turns == [Turn("Tell me a joke.", said, False)]
+
+
+@pytest.mark.parametrize("ending", ["", " ###Human: and so on"])
+def test_a_reply_comes_in_whole_characters_and_ends_at_the_stop(tiny, monkeypatch, ending):
+    model, text = untrained(tiny), "Straße #1\nis 道"
+    lm, tokens = model.lm, model.lm.tokenizer.encode(text + ending, add_special_tokens=False)
+    script = iter(1000 * lm.output_weight[[*tokens, *lm.stop_ids], None])
+    monkeypatch.setattr(lm, "stream", lambda: lambda embeds: next(script))
+    monkeypatch.setattr(lm, "prompter", Prompter(lm.tokenizer, "vicuna_v0"))
+    monkeypatch.setattr(replies, "REPLY_SHARE", 0.25)
+    pieces = list(replies.reply(model, [], "?"))
+    assert "".join(pieces) == text
+    assert len(pieces) > 3
 
 
 def test_a_long_conversation_drops_its_oldest_turns(model):
     chat, prompter = Conversation(model, TOWN), model.lm.prompter
-    chat.turns = [f"turn {number}" for number in range(5000)]
-    assert chat.ask("Tell me a joke.")
-    ids = replies.recent_ids(prompter, chat.turns[:-1], 400)
-    assert ids in [prompter.ids(chat.turns[-count:-1]) for count in range(4, 100, 2)]
-    assert 350 < len(ids) <= 400
+    chat.turns = [Turn(f"q{number}", f"a{number}", number % 2 == 0) for number in range(5000)]
+    ids = replies.recent_ids(prompter, chat.turns, "now", 400)
+    kept = sorted(map(int, re.findall(r"a(\d+)", prompter.tokenizer.decode(ids))))
+    assert len(ids) <= 400 and len(kept) > 2
+    assert kept == list(range(5000 - len(kept), 5000))
+    chat.ask("Tell me a joke.")
     with pytest.raises(UserError, match="Shorten it"):
         chat.ask("Tell me a joke. " * 2000)

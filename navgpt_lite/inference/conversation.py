@@ -17,7 +17,7 @@ from navgpt_lite.data.projection import LONLAT, apply
 from navgpt_lite.data.raster import RASTER_SUFFIXES
 from navgpt_lite.errors import UserError
 from navgpt_lite.inference.questions import Kind, question_reader
-from navgpt_lite.inference.replies import reply
+from navgpt_lite.inference.replies import Turn, reply
 from navgpt_lite.inference.road_map import RoadMap
 from navgpt_lite.inference.scene import map_scene
 from navgpt_lite.model.road_model import RoadModel
@@ -29,14 +29,15 @@ from navgpt_lite.roads.stitching import SNAP_PX
 from navgpt_lite.roads.tile import Drawer, Drawing, Pixels
 
 PRESENCE_ONLY = "this model was trained only to say whether there is a road"
+HOW_TO_ROUTE = "For the shortest way and its length, give both ends to /route, as X,Y X,Y."
 
 
 class Conversation:
-    """`turns` holds what was said: the user's text and the model's, alternately."""
+    """Questions about the open image, and any others. `turns` holds what was said."""
 
     def __init__(self, model: RoadModel, image: ImageSource | None = None) -> None:
         self.model = model
-        self.turns: list[str] = []
+        self.turns: list[Turn] = []
         self.queued: list[Path] = []  # the rest of the open folder
         self._drawer = _DrawnOnce(model)
         self._view: Crop | None = None
@@ -107,19 +108,21 @@ class Conversation:
     def stream(self, question: str) -> Generator[str, None, None]:
         """Yield the answer in pieces. If it is stopped, what was said so far is remembered."""
         kind, said = question_reader().kind(question), ""
+        about_roads = kind != "other"
+        pieces = [self._answer(kind)] if about_roads else reply(self.model, self.turns, question)
         try:
-            for piece in self._answer(question, kind):
+            for piece in pieces:
                 said += piece
                 yield piece
         finally:
             if said:
-                self.turns += [question, said]
+                self.turns.append(Turn(question, said, about_roads))
 
     def base(self) -> Generator[str, None, None]:
         """Yield the untuned language model's answer to the last question, asked on its own."""
         if not self.turns:
             raise UserError("there is no question to repeat. Ask one first.")
-        return reply(self.model, [self.turns[-2]])
+        return reply(self.model, [], self.turns[-1].question)
 
     def reset(self) -> None:
         """Forget what was said. The image stays open."""
@@ -129,19 +132,22 @@ class Conversation:
         scene = open_scene(image, self.model.tile)
         self._view = Crop(scene, scene.width / 2, scene.height / 2)
 
-    def _answer(self, question: str, kind: Kind) -> Generator[str, None, None]:
-        if kind == "other":
-            yield from reply(self.model, [*self.turns, question])
-            return
-        caption = self.roads().caption or NO_ROADS
+    def _answer(self, kind: Kind) -> str:
+        found = self.roads()
+        caption = found.caption or NO_ROADS
         if caption == NO_ROADS:
-            yield NO_ROADS
-        elif kind == "presence":
-            yield ROAD_FOUND
-        elif caption == ROAD_FOUND:
-            yield f"{ROAD_FOUND} ({PRESENCE_ONLY})"
-        else:
-            yield caption if kind == "where" else caption[: caption.index(".") + 1]
+            return NO_ROADS
+        if kind == "presence":
+            return ROAD_FOUND
+        if caption == ROAD_FOUND:
+            return f"{ROAD_FOUND} ({PRESENCE_ONLY})"
+        if kind == "route":
+            return HOW_TO_ROUTE
+        count = caption[: caption.index(".") + 1]
+        if kind == "length":
+            total, longest = (with_unit(pick(found.lengths), self.view) for pick in (sum, max))
+            return f"{count} In all: {total}. The longest: {longest}."
+        return count if kind == "count" else caption
 
 
 class _DrawnOnce:
@@ -158,6 +164,10 @@ class _DrawnOnce:
         }
         self._drawn |= zip(new, self._drawer.draw(list(new.values())), strict=True)
         return [self._drawn[key] for key in keys]
+
+
+def with_unit(road_length: float, scene: Scene) -> str:
+    return f"{road_length:,.0f} {'m' if scene.crs else 'px'}"
 
 
 def _check_inside(pixel: Point, width: int, height: int, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Which kind of question was asked: whether there is a road, how many, where, or something else.
+"""Which kind of question was asked: one of five about the tile's roads, or any other.
 
 A small classifier over word and letter sequences. It is fitted to `questions.yaml` on first use,
 in a fraction of a second, and so is the same for every model.
@@ -18,16 +18,16 @@ import numpy as np
 import yaml
 from scipy import linalg, sparse
 
-Kind = Literal["presence", "count", "where", "other"]
+Kind = Literal["presence", "count", "where", "length", "route", "other"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 FILLINGS = 5  # sentences made from each wording that has slots
 ASIDE_SHARE = 0.3  # of sentences that get words before or after them
 UNKNOWN = "?"
 TYPO_SIMILARITY = 0.75
-LETTER_WEIGHT = 0.5
+LETTER_WEIGHT = 0.5  # of four letters in a row, against a word or a pair of words
 RIDGE = 0.3
-MAX_WORDS = 60
+MAX_WORDS = 60  # read from the end of a longer text, where its question usually is
 
 
 class QuestionReader:
@@ -111,4 +111,4 @@ def training_questions() -> list[tuple[str, Kind]]:
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
+    return re.findall(r"\w+", re.sub(r"\d+", "0", text.lower()))  # all numbers are alike

@@ -10,6 +10,8 @@ slots:
     this aerial view, the satellite image, this one, this map, the frame, this shot, that patch]
   see: [see, find, detect, spot, make out, identify, notice, recognise, pick up]
   seen: [visible, present, shown, detected, found, in sight, pictured, to be seen]
+  place: ["(12, 40)", "100,7", "(215, 96)", "30 188", A, B, here, there, the top, the bottom edge,
+    the left side, the upper right corner, the junction, one end, the other end, the centre]
   before: [please, "ok,", "hi,", now, so, and, "quick question:", "just curious,", "next,",
     "I was wondering,", "look closely,", "thanks. Now"]
   after: [please, thanks, for me, if you can, "near the {things}", "next to the {thing}",
@@ -272,6 +274,53 @@ where:
   - What is in {tile}?
   - Describe {tile}.
 
+length:
+  - How long is the {road}?
+  - How long is this {road} in metres?
+  - How long are the {roads} in {tile}?
+  - How long is each {road}?
+  - How long is the longest {road} here?
+  - How many metres of {road} are there?
+  - How many meters long is the {road}?
+  - How many kilometres of {roads} do you {see}?
+  - How many pixels long are the {roads}?
+  - How much {road} is there in {tile}?
+  - How far does the {road} stretch?
+  - What is the length of the {road}?
+  - What's the total length of the {roads}?
+  - What is the combined {road} length in km?
+  - What distance do the {roads} cover?
+  - Which {road} is the longest?
+  - Give me the lengths of the {roads}.
+  - Measure the {roads}.
+  - Can you measure the {road} in {tile}?
+  - "{road} length"
+  - Total {road} mileage?
+  - How long is it?
+  - How long are they?
+  - What is their length?
+  - Total length?
+
+route:
+  - How do I get from {place} to {place}?
+  - How would I drive from {place} to {place}?
+  - How far is it from {place} to {place}?
+  - How far apart are {place} and {place}?
+  - How long is the way from {place} to {place}?
+  - What is the shortest route from {place} to {place}?
+  - What's the shortest path between {place} and {place}?
+  - What is the distance between {place} and {place}?
+  - What is the fastest way across {tile}?
+  - Which way should I go to reach {place}?
+  - Can I get from {place} to {place} by {road}?
+  - Find a route from {place} to {place}.
+  - Plan a route through {tile}.
+  - Give me directions to {place}.
+  - Navigate from {place} to {place}.
+  - Take me to {place}.
+  - Route {place} {place}
+  - Shortest way?
+
 other:
   # About roads, but not those of the tile.
   - What is a {road}?
@@ -398,6 +447,10 @@ other:
   - How many moons does Jupiter have?
   - How many continents are there?
   - How far away is the moon?
+  - How long is the Nile?
+  - How long does it take to boil an egg?
+  - How do I get from Boston to Chicago?
+  - What is the best way to learn a language?
   - How do satellites take pictures?
   - How does GPS work?
   - How do I convert pixels to map coordinates?

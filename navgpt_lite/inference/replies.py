@@ -1,6 +1,7 @@
 """Free conversation: the untuned language model's reply, a few letters at a time."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import dataclass
 
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
@@ -13,16 +14,25 @@ CONTEXT_TOKENS = 2048  # or the model's own limit, if lower. The whole of it is 
 REPLY_SHARE = 0.25  # of the context
 REPETITION_PENALTY = 1.1  # small models loop under plain greedy decoding
 CUT_SHORT = " [cut short]"
+NOTE = 'I asked a road detector "{}" about an aerial image, and it answered: {}'
+NOTED = "Understood. What would you like to know?"
+
+
+@dataclass(frozen=True)
+class Turn:
+    question: str
+    answer: str
+    about_roads: bool  # False: the untuned model answered
 
 
 @torch.no_grad()
-def reply(model: RoadModel, turns: Sequence[str]) -> Generator[str, None, None]:
-    """Answer the last of `turns`, which alternate between the user and the model."""
+def reply(model: RoadModel, turns: Sequence[Turn], question: str) -> Generator[str, None, None]:
+    """Answer `question` in the light of the earlier `turns`."""
     with model.untuned() as lm:
         stream = lm.stream()
     context_tokens = min(lm.context_tokens, CONTEXT_TOKENS)
     reply_tokens = int(context_tokens * REPLY_SHARE)
-    unread = recent_ids(lm.prompter, turns, context_tokens - reply_tokens)
+    unread = recent_ids(lm.prompter, turns, question, context_tokens - reply_tokens)
     penalize, stops = RepetitionPenaltyLogitsProcessor(REPETITION_PENALTY), lm.stop_ids
     stop_text = lm.prompter.stop_text
 
@@ -52,16 +62,25 @@ def reply(model: RoadModel, turns: Sequence[str]) -> Generator[str, None, None]:
         yield rest
 
 
-def recent_ids(prompter: Prompter, turns: Sequence[str], max_tokens: int) -> list[int]:
-    """Return the prompt with as many of the latest exchanges as fit."""
-    fitting = prompter.ids(turns[-1:])
+def recent_ids(
+    prompter: Prompter, turns: Sequence[Turn], question: str, max_tokens: int
+) -> list[int]:
+    """Return the prompt with as many of the latest turns as fit."""
+    fitting = prompter.ids([question])
     if len(fitting) > max_tokens:
         raise UserError(
             f"that question takes {len(fitting)} tokens, and {max_tokens} fit. Shorten it."
         )
-    for count in range(3, len(turns) + 1, 2):
-        ids = prompter.ids(turns[-count:])
+    for count in range(1, len(turns) + 1):
+        ids = prompter.ids([*_messages(turns[-count:]), question])
         if len(ids) > max_tokens:
             break
         fitting = ids
     return fitting
+
+
+def _messages(turns: Sequence[Turn]) -> list[str]:
+    # Shown captions as its own words, a small model answers anything with an invented one.
+    notes = [NOTE.format(turn.question, turn.answer) for turn in turns if turn.about_roads]
+    talk = [text for turn in turns if not turn.about_roads for text in (turn.question, turn.answer)]
+    return ["\n".join(notes), NOTED, *talk] if notes else talk
