@@ -11,7 +11,7 @@ model:
   head: pointer
   lora_rank: 32
 train:
-  epochs: 6
-  max_minutes: 18
+  epochs: 5
+  max_minutes: 20
   batch_size: 8
   learning_rate: 1.5e-3

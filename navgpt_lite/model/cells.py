@@ -9,11 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.ndimage import map_coordinates
 from torch import Tensor, nn
 from torch.nn import functional
 
 from navgpt_lite.model.head import FeatureShape
-from navgpt_lite.roads.tile import Roads
+from navgpt_lite.roads.geometry import to_pieces
+from navgpt_lite.roads.tile import Road, Roads
 
 FEWEST_CELLS = 48  # along a side
 WIDTH = 192
@@ -76,6 +79,13 @@ def road_loss(cells: Cells, roads: Sequence[Roads]) -> Tensor:
             distance[tile] = distances(start, end, cells.road.shape[-1]).amin(0)
     target = torch.exp(-0.5 * (distance / ROAD_HALF_WIDTH_CELLS).clamp(max=3) ** 4)
     return functional.binary_cross_entropy_with_logits(cells.road, target, reduction="sum")
+
+
+def confidence(road: Road, chances: NDArray[np.float32], size_px: int) -> float:
+    """Return the mean, along a road in pixels, of one tile's chances that a cell is road."""
+    pieces, _ = to_pieces([road * (len(chances) / size_px)], 1.0)
+    x, y = pieces.mean(axis=1).T - 0.5
+    return float(map_coordinates(chances, [y, x], order=1, mode="nearest").mean()) if len(x) else 0
 
 
 def distances(start: Tensor, end: Tensor, side: int) -> Tensor:

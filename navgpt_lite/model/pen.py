@@ -3,25 +3,23 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import shapely
 import torch
-from scipy.ndimage import map_coordinates
 from torch import Tensor
 
 from navgpt_lite.model.canvas import Canvas, ink_of
-from navgpt_lite.model.cells import Cells
+from navgpt_lite.model.cells import Cells, confidence
 from navgpt_lite.model.strokes import OFF_TILE, Pen
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.geometry import canonical
 from navgpt_lite.roads.repair import connect
-from navgpt_lite.roads.tile import Drawing, Road
+from navgpt_lite.roads.tile import Drawing
 
 Point = list[float]
 
 STOP_CHANCE = 0.5
-END_CHANCE = 0.75
+END_CHANCE = 0.75  # a doubtful road is drawn: its low confidence tells, where its absence would not
 FRESH_INK = 0.4  # a stroke begins only where there is less ink than this
-RETRACED_INK = 0.75
+RETRACED_INK = 0.75  # three vertices in a row on this much ink end a stroke, so none circles
 SNAP_CELLS = 1.5
 LEAST_CONFIDENCE = 0.2
 
@@ -108,15 +106,13 @@ def _peak(logits: Tensor, centres: Tensor) -> Tensor:
     return (near.softmax(1)[..., None] * centres).sum(1)
 
 
-def _drawing(hand: Hand, road_chance: np.ndarray, size_px: int) -> Drawing:
-    cell_px = size_px / len(road_chance)
-
-    def confidence(road: Road) -> float:
-        line = shapely.segmentize(shapely.linestrings(road / cell_px), 1)
-        x, y = shapely.get_coordinates(line).T - 0.5
-        return float(map_coordinates(road_chance, [y, x], order=1, mode="nearest").mean())
+def _drawing(hand: Hand, chances: np.ndarray, size_px: int) -> Drawing:
+    cell_px = size_px / len(chances)
 
     strokes = [np.array(stroke) * cell_px for stroke in hand.strokes if len(stroke) > 1]
-    strokes = [stroke for stroke in strokes if confidence(stroke) >= LEAST_CONFIDENCE]
+    strokes = [
+        stroke for stroke in strokes if confidence(stroke, chances, size_px) >= LEAST_CONFIDENCE
+    ]
     roads = canonical(connect(strokes, SNAP_CELLS * cell_px), size_px)
-    return Drawing(write_caption(roads), roads, [confidence(road) for road in roads], hand.finished)
+    sure = [confidence(road, chances, size_px) for road in roads]
+    return Drawing(write_caption(roads), roads, sure, hand.finished)
