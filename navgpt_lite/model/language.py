@@ -43,11 +43,17 @@ def _packed_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attend within each packed sample. One masked product would cost the square of them all."""
-    if lengths is None or mask is None:
+    if lengths is None:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
-    masks = [mask[..., a:b, a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
-    samples = zip(*(part.split(lengths, 2) for part in (query, key, value)), masks, strict=True)
-    return torch.cat([sdpa_attention_forward(module, *s, **options)[0] for s in samples], 1), None
+    spans = pairwise(accumulate(lengths, initial=0))
+    masks = [None if mask is None else mask[..., a:b, a:b] for a, b in spans]
+    # On a CPU, attention's backward pass is several times slower in bf16 than in float32.
+    dtype = torch.float32 if value.is_cpu else value.dtype
+    parts = (part.to(dtype).split(lengths, 2) for part in (query, key, value))
+    with torch.autocast(value.device.type, enabled=False):
+        samples = zip(*parts, masks, strict=True)
+        seen = [sdpa_attention_forward(module, *sample, **options)[0] for sample in samples]
+    return torch.cat(seen, 1).to(value.dtype), None
 
 
 AttentionInterface.register("packed", _packed_attention)
