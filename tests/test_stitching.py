@@ -66,6 +66,13 @@ def test_a_dead_end_that_one_tile_imagines_goes_but_a_link_stays():
     assert shape(roads) == [1, 1, 1, 1, 3, 3]
 
 
+def test_a_road_that_every_tile_doubts_goes():
+    roads = lines([(0, 150), (SIZE, 150)], [(0, 200), (SIZE, 200)])
+    views = [View(w, clip(roads, w), [0.9, 0.3]) for w in WINDOWS if w[1] < 150]
+    (road,), _ = stitch(views)
+    assert road[:, 1] == pytest.approx(150)
+
+
 def test_roads_that_only_different_tiles_drew_meet_where_they_cross():
     across, down = lines([(0, 170), (336, 170)], [(170, 0), (170, 336)])
     views = views_of(lambda n: [across if n in (0, 3) else down], tile_windows(336, 336, 224))

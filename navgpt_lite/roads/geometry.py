@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import shapely
@@ -44,7 +45,8 @@ def to_lines(roads: Roads) -> NDArray[np.object_]:
 def from_lines(lines: shapely.Geometry | Sequence[shapely.Geometry] | NDArray[np.object_]) -> Roads:
     """Return one road for each part of shapely lines."""
     points, owners = shapely.get_coordinates(shapely.get_parts(lines), return_index=True)
-    return np.split(points, np.flatnonzero(np.diff(owners)) + 1) if len(points) else []
+    bounds = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
+    return [points[start:stop] for start, stop in pairwise(bounds)]
 
 
 def to_segments(roads: Roads) -> tuple[Segments, NDArray[np.intp]]:

@@ -1,8 +1,8 @@
 """The roads of overlapping views become one network.
 
 There is no seam to cut along. The views vote on every short piece of road, the most central copy
-of each piece is kept, and the pieces are joined up. A road that few views drew then stays only
-if the network needs it. Views that agree exactly give their roads back unchanged.
+of each piece is kept, and the pieces are joined up. Then roads that too few views were sure
+of are pruned. Views that agree exactly give their roads back unchanged.
 """
 
 from collections.abc import Sequence
@@ -35,9 +35,11 @@ SNAP_PX = 7.0
 STUB_PX = 10.0
 JUNCTION_PX = 3.0  # junctions nearer than this are one
 SMOOTH_PX = 0.3
-DEAD_END_VOTE = 0.35  # a dead end is cut back to where at least this share of the views drew it
-SHORTCUT_VOTE = 0.6  # a road with fewer votes than this goes if there is another way round...
-SHORTCUT_PX = 40.0  # ...that is no longer than this
+# The confidence that a road needs. A gap costs routes more than a wrong link, so links need least.
+LINK_CONFIDENCE = 0.2
+DEAD_END_CONFIDENCE = 0.35
+SHORTCUT_CONFIDENCE = 0.5
+SHORTCUT_PX = 40.0  # a link is a shortcut if there is another way round that is shorter than this
 PRUNING_ROUNDS = 3  # dropping one dead end can leave another
 
 
@@ -46,40 +48,38 @@ class _Support:
     """The result of the vote, by place."""
 
     places: KDTree
-    vote: Floats
     confidence: Floats
 
-    def means(self, values: Floats, roads: Roads) -> Floats:
-        """Return the mean of `values` along each road."""
+    def at(self, pieces: Segments) -> Floats:
+        return self.confidence[self.places.query(pieces.mean(axis=1))[1]]
+
+    def along(self, roads: Roads) -> Floats:
+        """Return the mean confidence of each road."""
         pieces, owners = to_pieces(roads, PIECE_PX)
         size = sizes(pieces)
-        return np.bincount(owners, self.at(values, pieces) * size) / np.bincount(owners, size)
-
-    def at(self, values: Floats, pieces: Segments) -> Floats:
-        return values[self.places.query(pieces.mean(axis=1))[1]]
+        return np.bincount(owners, self.at(pieces) * size) / np.bincount(owners, size)
 
 
 def stitch(views: Sequence[View]) -> tuple[Roads, list[float]]:
     """Return the network, split at its junctions, and the confidence of each road."""
     boxes = shapely.box(*np.array([view.box for view in views]).reshape(-1, 4).T)
     index = shapely.STRtree(boxes)
-    parts, samples = [], [np.empty((0, 4))]
+    parts, samples = [], [np.empty((0, 3))]
     settled: set[Point] = set()
     for number, view in enumerate(views):
         if any(map(length, view.roads)):
             near = sorted(index.query(boxes[number]))
             ballot = hold_vote([views[other] for other in near], near.index(number))
             parts.append(simplify(from_segments(ballot.pieces), SMOOTH_PX))
-            middles = ballot.pieces.mean(axis=1)
-            samples.append(np.column_stack([middles, ballot.vote, ballot.confidence]))
+            samples.append(np.column_stack([ballot.pieces.mean(axis=1), ballot.confidence]))
             settled |= ballot.settled
     table = np.concatenate(samples)
-    support = _Support(KDTree(table[:, :2]), table[:, 2], table[:, 3])
+    support = _Support(KDTree(table[:, :2]), table[:, 2])
 
     roads = _tidy(join_loose_ends(_join_parts(parts), SNAP_PX, settled), settled)
     for _ in range(PRUNING_ROUNDS):
-        roads = _tidy(_trim_dead_ends(_drop_shortcuts(roads, support), support), settled)
-    return roads, support.means(support.confidence, roads).clip(0, 1).tolist()
+        roads = _tidy(_trim_dead_ends(_drop_weak_links(roads, support), support), settled)
+    return roads, support.along(roads).clip(0, 1).tolist()
 
 
 def _join_parts(parts: list[Roads]) -> Roads:
@@ -111,15 +111,16 @@ def _drop_slivers(roads: Roads) -> Roads:
     return split_at_junctions([road for twins in between.values() for road in twins])
 
 
-def _drop_shortcuts(roads: Roads, support: _Support) -> Roads:
-    """Drop doubtful roads, weakest first, that only cut a corner of the network."""
-    votes = support.means(support.vote, roads)
+def _drop_weak_links(roads: Roads, support: _Support) -> Roads:
+    """Drop the least sure links and, weakest first, doubtful ones that only cut a corner."""
+    confidence, degree = support.along(roads), degrees(roads)
     graph = nx.MultiGraph()
     for number, road in enumerate(roads):
-        graph.add_edge(*ends(road), key=number, weight=length(road))
-    for number in np.argsort(votes)[: np.count_nonzero(votes < SHORTCUT_VOTE)].tolist():
+        if confidence[number] >= LINK_CONFIDENCE or min(degree[end] for end in ends(road)) == 1:
+            graph.add_edge(*ends(road), key=number, weight=length(road))
+    for number in np.argsort(confidence)[: np.sum(confidence < SHORTCUT_CONFIDENCE)].tolist():
         (first, last), own_px = ends(roads[number]), length(roads[number])
-        if own_px < SHORTCUT_PX:
+        if own_px < SHORTCUT_PX and graph.has_edge(first, last, number):
             graph.remove_edge(first, last, number)
             if last not in nx.single_source_dijkstra_path_length(graph, first, SHORTCUT_PX):
                 graph.add_edge(first, last, key=number, weight=own_px)
@@ -127,14 +128,14 @@ def _drop_shortcuts(roads: Roads, support: _Support) -> Roads:
 
 
 def _trim_dead_ends(roads: Roads, support: _Support) -> Roads:
-    """Cut each road back from its dead ends, to the stretch with the most votes to spare."""
+    """Cut each road back from its dead ends, to the stretch with the most confidence to spare."""
     degree = degrees(roads)
     kept = []
     for road in roads:
         free_start, free_stop = (degree[end] == 1 for end in ends(road))
         if free_start or free_stop:
             pieces, _ = to_pieces([road], PIECE_PX)
-            spare = (support.at(support.vote, pieces) - DEAD_END_VOTE) * sizes(pieces)
+            spare = (support.at(pieces) - DEAD_END_CONFIDENCE) * sizes(pieces)
             gain = np.append(0, spare.cumsum())
             lowest = np.minimum.accumulate(gain) if free_start else 0
             stop = (gain - lowest).argmax() if free_stop else len(pieces)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,14 +30,17 @@ class View:
     roads: Roads
     confidence: Sequence[float]
 
+    @cached_property
+    def tips(self) -> Floats:
+        return np.array([end for road in self.roads for end in ends(road)]).reshape(-1, 2)
+
 
 @dataclass(frozen=True)
 class Ballot:
     """The pieces of which one view has the best copy, moved to where the views put them."""
 
     pieces: Segments
-    vote: Floats  # the weighted share of the views that drew each piece
-    confidence: Floats  # the same, each view counted by its own confidence
+    confidence: Floats  # the views' weighted mean; one that did not draw the piece counts as 0
     settled: set[Point]  # dead ends that every view drew in the same place
 
 
@@ -55,8 +59,7 @@ def hold_vote(views: Sequence[View], chosen: int) -> Ballot:
 
     weights = (_insets(middles[own, None], boxes) / EDGE_PX + 1e-3).clip(0, 1).prod(axis=2)
     weight = weights[piece, view_of[copy]] / weights.sum(axis=1)[piece]
-    vote = np.bincount(piece, weight)
-    shift = _sums(piece, weight[:, None] * offset) / vote[:, None]
+    shift = _sums(piece, weight[:, None] * offset) / np.bincount(piece, weight)[:, None]
 
     # Copies are ranked in coarse steps of how central they are. With a smooth ranking, a road
     # that runs midway between two views would change hands at every piece.
@@ -71,7 +74,6 @@ def hold_vote(views: Sequence[View], chosen: int) -> Ballot:
     settled = moved[degree == 1][_all_end_at(views, corners[degree == 1])]
     return Ballot(
         pieces=moved[corner_of].reshape(-1, 2, 2)[best],
-        vote=vote[best],
         confidence=np.bincount(piece, weight * confidence[copy])[best],
         settled={(x, y) for x, y in settled.tolist()},
     )
@@ -86,7 +88,7 @@ def _find_copies(
     """
     middles, heading = pieces.mean(axis=1), unit(pieces[:, 1] - pieces[:, 0])
     pairs = KDTree(middles[own]).sparse_distance_matrix(
-        KDTree(middles), SAME_ROAD_PX, output_type="ndarray"
+        KDTree(middles, balanced_tree=False), SAME_ROAD_PX, output_type="ndarray"
     )
     piece, copy = pairs["i"], pairs["j"]
     offset = nearest_on(pieces[copy], middles[own[piece]]) - middles[own[piece]]
@@ -102,8 +104,7 @@ def _all_end_at(views: Sequence[View], points: Floats) -> NDArray[np.bool_]:
     """Return whether every view that covers each point has a road end there."""
     agreed = np.ones(len(points), bool)
     for view in views:
-        tips = np.array([end for road in view.roads for end in ends(road)]).reshape(-1, 2)
-        has_end = (abs(points[:, None] - tips) <= AGREED_PX).all(axis=2).any(axis=1)
+        has_end = (abs(points[:, None] - view.tips) <= AGREED_PX).all(axis=2).any(axis=1)
         agreed &= has_end | (_insets(points, np.array(view.box)) < 0).any(axis=1)
     return agreed
 
