@@ -201,6 +201,12 @@ def test_a_damaged_or_missing_file_is_refused_by_name(adapter, filename):
         load_model(adapter)
 
 
+def test_json_saved_with_a_bom_and_crlf_is_the_same_adapter(adapter, saved):
+    for path in adapter.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    torch.testing.assert_close(load_model(adapter).state_dict(), saved[0].state_dict())
+
+
 def test_an_adapter_without_its_projection_is_refused(adapter, saved):
     tensors = load_file(saved[1] / "head.safetensors")
     del tensors["head.projection.weight"]

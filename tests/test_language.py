@@ -125,6 +125,7 @@ def test_a_chat_template_is_used_with_the_token_that_ends_its_turns(copy):
         ({"num_hidden_layers": 1}, "unexpected tensors: model.layers.1"),
         ({"intermediate_size": 96}, "misshapen tensors: model.layers.0.mlp"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code is never run"),
+        ({"hidden_size": "wide"}, "needs correcting"),
         ({"model_type": "t5"}, "Llama-style"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
     ],
@@ -135,10 +136,11 @@ def test_a_checkpoint_that_cannot_be_used_whole_is_refused_by_name(copy, changes
         load(copy)
 
 
-def test_a_shard_that_was_cut_short_is_refused(copy):
-    shard = next(copy.glob("*.bin"))
-    shard.write_bytes(shard.read_bytes()[:5000])
-    with pytest.raises(UserError, match="damaged"):
+@pytest.mark.parametrize("pattern", ["*.bin", "*.index.json", "config.json", "tokenizer.model"])
+def test_a_file_that_was_cut_short_is_refused(copy, pattern):
+    path = next(copy.glob(pattern))
+    path.write_bytes(path.read_bytes()[:101])
+    with pytest.raises(UserError, match="download it again"):
         load(copy)
 
 

@@ -6,7 +6,9 @@ FIRST_BF16_CAPABILITY = 8  # Ampere; a T4 or V100 only emulates bf16, slowly
 
 
 def pick_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def pick_dtype(device: torch.device) -> torch.dtype:
@@ -14,7 +16,7 @@ def pick_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         recent = torch.cuda.get_device_capability(device)[0] >= FIRST_BF16_CAPABILITY
         return torch.bfloat16 if recent else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

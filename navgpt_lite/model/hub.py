@@ -13,7 +13,7 @@ from huggingface_hub.utils import disable_progress_bars, httpx
 from navgpt_lite.errors import UserError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each one file, or shards and an index
-MARKERS = ["config.json", "open_clip_config.json", "navgpt_lite.json", "README.md"]
+CONFIGS = ("config.json", "open_clip_config.json", "navgpt_lite.json")
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,15 @@ class Repo:
         return [self.file(WEIGHT_FILES[0])]
 
 
-def open_repo(name: str) -> Repo:
-    """Resolve a folder, `owner/name` or `owner/name@revision`, downloading none of its weights."""
+def open_repo(name: str, first: tuple[str, ...] = CONFIGS) -> Repo:
+    """Resolve a folder, `owner/name` or `owner/name@revision`, fetching only the files `first`."""
     if (folder := Path(name).expanduser()).is_dir():
         return Repo(name, folder.resolve())
     repo_id, _, revision = name.partition("@")
     with explaining(name), disable_progress_bars():
-        folder = Path(snapshot_download(repo_id, revision=revision or None, allow_patterns=MARKERS))
+        folder = Path(
+            snapshot_download(repo_id, revision=revision or None, allow_patterns=list(first))
+        )
     try:
         listing = frozenset(
             file.path for file in get_cached_repo_tree(repo_id, revision=folder.name)
@@ -99,7 +101,7 @@ def open_file(name: str) -> tuple[Repo, str]:
     if path.is_absolute() or len(path.parts) < 3:
         raise UserError(f"{name} is neither a file nor a file on the Hub (owner/name/file).")
     owner, repo, filename = name.split("/", 2)
-    return open_repo(f"{owner}/{repo}"), filename
+    return open_repo(f"{owner}/{repo}", first=("README.md",)), filename
 
 
 @contextmanager

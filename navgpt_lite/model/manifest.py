@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 
 WHOLE_BYTES = 2**28  # a larger file is identified by samples, so that loading reads it only once
 SAMPLES, SAMPLE_BYTES = 1024, 2**13
+TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
 
 class Manifest(BaseModel):
@@ -81,6 +82,9 @@ def list_files(folder: Path) -> dict[str, str]:
 def checksum(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
+        if path.suffix in TEXT_SUFFIXES:  # git or an editor may have changed the line ends
+            digest.update(hashlib.sha256(path.read_text("utf-8-sig", "replace").encode()).digest())
+            continue
         size = path.stat().st_size
         with path.open("rb") as file:
             if size <= WHOLE_BYTES:

@@ -1,5 +1,6 @@
 """A language model's tokenizer, and the conversation format that it was tuned on."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -28,6 +29,7 @@ VICUNA_V0_SYSTEM = (
     "The assistant gives helpful, detailed, and polite answers to the human's questions."
 )
 VICUNA_V0_STOP = "###"
+VICUNA_V0_NAME = re.compile(r"^vision-cair/vicuna|vicuna[^/]*v0[^/]*/?$", re.IGNORECASE)
 
 Style = Literal["template", "vicuna", "vicuna_v0"]
 
@@ -84,8 +86,15 @@ def load_prompter(repo: Repo, style: Style | None = None) -> Prompter:
         raise UserError(f"{repo.name} has no tokenizer. Check that model.lm is a language model.")
     for filename in TOKENIZER_EXTRAS:
         repo.find(filename)
-    tokenizer = AutoTokenizer.from_pretrained(repo.folder, trust_remote_code=False)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(repo.folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+        raise UserError(
+            f"the tokenizer of {repo.name} cannot be read ({error}). Copy or download it again."
+        ) from error
+    if tokenizer.eos_token_id is None:
+        raise UserError(f"{repo.name} has no end token. Set eos_token in tokenizer_config.json.")
     if style is None:
-        is_v0 = repo.name.lower().startswith("vision-cair/vicuna") or "-v0" in repo.name.lower()
+        is_v0 = VICUNA_V0_NAME.search(repo.name)
         style = "template" if tokenizer.chat_template else "vicuna_v0" if is_v0 else "vicuna"
     return Prompter(tokenizer, style)

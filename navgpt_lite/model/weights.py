@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import logging
 
 from navgpt_lite.errors import UserError
@@ -28,14 +30,15 @@ def read_config(repo: Repo) -> PreTrainedConfig:
         raise UserError(
             f"{repo.name} is already quantized. Give the original, and set model.four_bit."
         )
-    kind = fields.get("model_type")
-    try:
-        return AutoConfig.from_pretrained(repo.folder, trust_remote_code=False)
-    except ValueError as error:
+    if (kind := str(fields.get("model_type"))) not in CONFIG_MAPPING:
         raise UserError(
             f"{repo.name} is of type {kind!r}, which transformers cannot build without code from "
             "the repo, and such code is never run. Choose another model."
-        ) from error
+        )
+    try:
+        return AutoConfig.from_pretrained(repo.folder, trust_remote_code=False)
+    except (ValueError, StrictDataclassError) as error:
+        raise UserError(f"config.json in {repo.name} needs correcting: {error}") from error
 
 
 def load_pretrained(
@@ -84,7 +87,10 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.touch()
     mode = path.stat().st_mode  # safetensors would make the file private, whatever the umask
     plain = {key: tensor.detach().contiguous().cpu() for key, tensor in tensors.items()}
-    save_file(plain, path, metadata={"format": "pt"})
+    try:
+        save_file(plain, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"cannot write {path}: {error}. Check that the disk has room.") from error
     path.chmod(mode)
 
 
