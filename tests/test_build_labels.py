@@ -97,7 +97,7 @@ def test_pixel_roads_give_the_same_captions(grid, expected, tmp_path):
         grid(write_raster(tmp_path / "half/scene.tif", draw_scene()[:128, :128]), roads=table)
 
 
-def test_multi_part_3d_empty_and_repeated_geometries_are_fine(grid, expected, tmp_path):
+def test_multi_part_3d_empty_and_repeated_geometries_are_fine(grid, expected, tmp_path, caplog):
     high = [[[x, y, 300] for x, y in road.tolist()] for road in on_map()]
     extras = [
         {"type": "MultiLineString", "coordinates": high},
@@ -107,6 +107,7 @@ def test_multi_part_3d_empty_and_repeated_geometries_are_fine(grid, expected, tm
         None,
     ]
     assert grid(roads=write_geojson(tmp_path / "a.geojson", on_map()[2:], extras)) == expected
+    assert "Skipped 2 feature(s)" in caplog.text
 
 
 def test_openstreetmap_keeps_drivable_roads_that_can_be_seen(tmp_path):
@@ -175,6 +176,8 @@ def test_unusable_road_files_get_their_cause(grid, tmp_path):
     square = shapely.box(15, 47, 16, 48).__geo_interface__
     with pytest.raises(UserError, match="polygons, not lines"):
         grid(roads=write_geojson(tmp_path / "a.geojson", [], [square]))
+    with pytest.raises(UserError, match="no feature has a geometry"):
+        grid(roads=write_geojson(tmp_path / "a.geojson", [road.astype(str) for road in on_map()]))
     Image.fromarray(draw_scene()).save(tmp_path / "plain.png")
     with pytest.raises(UserError, match=r"plain\.png has no CRS or georeferencing"):
         grid(tmp_path / "plain.png", roads=write_geojson(tmp_path / "a.geojson"))

@@ -120,11 +120,12 @@ def test_declared_nodata_is_not_valid_except_for_specks_of_shadow(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif"])
 def test_a_truncated_image_is_named(tmp_path, suffix):
-    path = tmp_path / f"cut{suffix}"
+    path, good = tmp_path / f"cut{suffix}", write_raster(tmp_path / "good.tif", draw_scene())
     Image.fromarray(draw_scene()).save(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(UserError, match=r"cut\..* is truncated"):
         read(path)
+    assert read(good)[1].all()
 
 
 def test_imagery_far_too_coarse_is_refused(tmp_path):

@@ -180,9 +180,10 @@ def _in_memory(image: Image.Image | NDArray) -> DatasetReader:
         alpha = {"photometric": "RGB", "alpha": "YES"} if image.mode == "RGBA" else {}
     else:
         alpha = {"photometric": "MINISBLACK"}
-    array = np.atleast_3d(image)
-    if np.ndim(image) not in (2, 3) or not array.size or array.shape[2] > min(array.shape[:2]):
-        raise UserError(f"an image array is (height, width[, bands]), not {np.shape(image)}.")
+    given = np.asarray(image)
+    array = np.atleast_3d(given)
+    if given.ndim not in (2, 3) or not array.size or array.shape[2] > min(array.shape[:2]):
+        raise UserError(f"an image array is (height, width[, bands]), not {given.shape}.")
     height, width, count = array.shape
     file = io.BytesIO()
     with gdal_reading("the image"):

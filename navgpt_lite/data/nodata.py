@@ -27,7 +27,7 @@ def blankness(values: NDArray) -> NDArray[np.uint8]:
     """Return how many levels each pixel of (bands, height, width) is from plain fill."""
     if values.dtype == np.uint8:
         return np.minimum(values.max(axis=0), 255 - values.min(axis=0))
-    return values.any(axis=0) * np.uint8(255)  # deep imagery is padded with zeros only
+    return np.where(values.any(axis=0), 255, 0).astype(np.uint8)  # deep imagery pads with zeros
 
 
 def blank_cells(levels: NDArray[np.uint8]) -> Mask:
@@ -36,8 +36,9 @@ def blank_cells(levels: NDArray[np.uint8]) -> Mask:
 
 def cells(mask: Mask) -> Mask:
     """Return the cells in which every pixel is set. The mask's sides are whole cells."""
-    rows = mask.reshape(-1, CELL_PX, mask.shape[1]).all(axis=1)
-    return rows.reshape(len(rows), -1, CELL_PX).all(axis=2)
+    height, width = (side // CELL_PX for side in mask.shape)
+    rows = np.logical_and.reduce(mask.reshape(height, CELL_PX, -1), axis=1)
+    return np.logical_and.reduce(rows.reshape(height, width, CELL_PX), axis=2)
 
 
 def find_nodata(levels: NDArray[np.uint8], declared: Mask, outside: Mask) -> Mask:

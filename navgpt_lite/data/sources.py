@@ -50,7 +50,12 @@ def mask_sources(images: list[Path], masks: list[Path], crs: CRS | None) -> list
 def csv_sources(
     images: list[Path], tables: list[Path], tile: TileSpec, crs: CRS | None
 ) -> list[Source]:
-    named = {pairing_key(name): roads for t in tables for name, roads in read_pixel_csv(t).items()}
+    named: dict[str, Roads] = {}
+    for table in tables:
+        for name, rows in read_pixel_csv(table).items():
+            named.setdefault(pairing_key(name), []).extend(rows)
+    if spare := sorted(set(named) - {pairing_key(image.stem) for image in images}):
+        log.warning(f"The CSV also has rows for images that were not given: {listed(spare)}")
     sources = []
     for image in images:
         if (roads := named.get(pairing_key(image.stem))) is not None:
@@ -102,7 +107,8 @@ def vector_sources(
         with open_scene(image, tile, crs or next((c.crs for c in candidates), None)) as scene:
             if not scene.crs and len(images) > 1 and own not in owned:
                 candidates = [c for c in shared if c.file.path == own or not c.file.maybe_pixels]
-            found = [candidate.on(scene) for candidate in candidates]
+            outlines = {crs: _outline(scene, crs) for crs in {c.crs for c in candidates}}
+            found = [candidate.on(scene, outlines[candidate.crs]) for candidate in candidates]
             roads = [road for roads, _ in found for road in roads]
             coverage = shapely.union_all([area for _, area in found])
             if not roads and any(candidate.file.roads for candidate in candidates):
@@ -124,13 +130,11 @@ class _Located:
         self.file, self.crs = file, file.crs or crs
         self.tree = shapely.STRtree(to_lines(file.roads))
 
-    def on(self, scene: Scene) -> tuple[Roads, shapely.Geometry]:
+    def on(self, scene: Scene, outline: shapely.Polygon) -> tuple[Roads, shapely.Geometry]:
         """Return the roads that touch a scene and the part of it labelled, in its pixels."""
-        if self.file.coverage.is_empty:
-            return [], shapely.Polygon()
-        self._check(scene)
-        outline = self.outline(scene)
-        if not outline.is_valid:
+        if self.file.roads:
+            self._check(scene)
+        if not self.file.coverage.intersects(outline):
             return [], shapely.Polygon()
         near = self.tree.geometries[np.sort(self.tree.query(outline, "intersects"))]
         area = (self.file.coverage & outline).segmentize(outline.length / OUTLINE_POINTS)
@@ -141,14 +145,6 @@ class _Located:
 
         labelled = shapely.convex_hull(shapely.transform(area, to_scene))
         return from_lines(shapely.transform(near, to_scene)), labelled
-
-    def outline(self, scene: Scene) -> shapely.Polygon:
-        """Return a scene's outline in this file's coordinates."""
-        if not scene.crs:
-            return shapely.box(0, 0, *scene.source_size)
-        box = shapely.box(0, 0, scene.width, scene.height)
-        points = shapely.get_coordinates(box.segmentize(box.length / OUTLINE_POINTS))
-        return shapely.Polygon(scene.to_map(points, self.crs))
 
     def _check(self, scene: Scene) -> None:
         file = self.file
@@ -163,8 +159,17 @@ class _Located:
             )
 
 
+def _outline(scene: Scene, crs: CRS | None) -> shapely.Polygon:
+    """Return a scene's outline in a road file's coordinates; empty if they cannot hold it."""
+    if not (scene.crs and crs):
+        return shapely.box(0, 0, *scene.source_size)
+    box = shapely.box(0, 0, scene.width, scene.height)
+    points = scene.to_map(shapely.get_coordinates(box.segmentize(box.length / OUTLINE_POINTS)), crs)
+    return shapely.Polygon(points if np.isfinite(points).all() else None)
+
+
 def _no_overlap(roads: _Located, scene: Scene) -> UserError:
-    lines, outline = shapely.multilinestrings(roads.tree.geometries), roads.outline(scene)
+    lines, outline = shapely.multilinestrings(roads.tree.geometries), _outline(scene, roads.crs)
     advice = "Check that both show the same place, and that each has the right CRS."
     if shapely.transform(lines, np.fliplr).intersects(outline):
         advice = f"The axes look swapped in {roads.file.path.name}: x or longitude comes first."
@@ -180,6 +185,8 @@ def _no_overlap(roads: _Located, scene: Scene) -> UserError:
 
 def _extent(bounds: tuple[float, ...]) -> str:
     left, bottom, right, top = bounds
+    if np.isnan(left):
+        return "beyond the reach of this CRS"
     return f"x {left:.9g} to {right:.9g}, y {bottom:.9g} to {top:.9g}"
 
 

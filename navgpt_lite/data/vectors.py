@@ -17,6 +17,7 @@ from navgpt_lite.data.projection import LONLAT, on_earth, reproject_box
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads.geometry import Box, from_lines
 from navgpt_lite.roads.tile import Roads
+from navgpt_lite.terminal import log
 
 VECTOR_SUFFIXES = (".geojson", ".json", ".gpkg", ".shp", ".zip", ".osm", ".pbf", ".csv")
 MAIN_HIGHWAYS = ("motorway", "trunk", "primary", "secondary", "tertiary")
@@ -61,8 +62,7 @@ def read_roads(
     if not path.exists():
         raise UserError(f"there is no road file at {path}. Check the path.")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about attributes and measures, which are not used
+        with warnings.catch_warnings(action="ignore"):  # about attributes and measures
             layer = _choose_layer(path, layer)
             info = pyogrio.read_info(_gdal_path(path), layer=layer)
             crs = CRS.from_user_input(info["crs"]) if info["crs"] else None
@@ -102,7 +102,7 @@ def read_pixel_csv(path: Path) -> dict[str, Roads]:
                 "Give that comma-separated table, or roads as GeoJSON."
             )
         try:
-            for row in filter(any, rows):
+            for row in (row for row in rows if "".join(row).strip()):
                 line = shapely.from_wkt(row[header.index("wkt_pix")])
                 name = row[header.index("imageid")].strip()
                 roads.setdefault(name, []).extend(from_lines(_lines_of(np.array([line]), path)))
@@ -153,13 +153,19 @@ def _read_filtered(path: Path, layer: str, box: Box | None, where: str) -> NDArr
 def _read_lines(
     path: Path, layer: str, box: Box | None, where: str | None = None
 ) -> NDArray[np.object_]:
-    options = {"where": where} if where else {"columns": []}
+    options: dict[str, object] = {"where": where} if where else {"columns": []}
     _, _, wkb, _ = pyogrio.raw.read(
         _gdal_path(path), layer=layer, bbox=box, force_2d=True, **options
     )
     if wkb is None:
         raise UserError(f"layer {layer} of {path} is a table with no geometry. Give road lines.")
-    return _lines_of(shapely.from_wkb(wkb, on_invalid="ignore"), path)
+    geometries = shapely.from_wkb(wkb, on_invalid="ignore")
+    # GDAL reads a broken geometry as a null one, which is legal, so only a count can be given.
+    if not where and (unread := shapely.is_missing(geometries).sum()):
+        if unread == len(geometries):
+            raise DataLayerError("no feature has a geometry that can be read")
+        log.warning(f"Skipped {unread:,} feature(s) of {path} with a null or broken geometry.")
+    return _lines_of(geometries, path)
 
 
 def _lines_of(geometries: NDArray[np.object_], path: Path) -> NDArray[np.object_]:
