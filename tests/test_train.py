@@ -4,6 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from training_runs import SIZE_PX, command, metrics, paint, saved_weights, write_tiles
@@ -105,6 +106,15 @@ def test_the_qformer_trains_from_the_cached_output_of_the_vit(paper, models, out
     assert torch.equal(load_model(output).qformer.query_tokens, models[0][0].qformer.query_tokens)
 
 
+@pytest.mark.parametrize("head", ["digits", "pointer"])
+def test_an_empty_tile_reaches_every_trained_weight_as_several_processes_need(tiny, head):
+    keys = {"encoder": tiny.blip2, "lm": tiny.vicuna, "lora_rank": 2, "train_qformer": True}
+    model = create_model(ModelRecipe(head=head, **keys), TileSpec(SIZE_PX)).train()
+    example = model.example("No roads found", [], np.random.default_rng(0))
+    model(model.encoder([paint([], "green")], model.reads), [example]).backward()
+    assert [n for n, w in model.named_parameters() if w.requires_grad and w.grad is None] == []
+
+
 def test_a_second_run_with_another_head_does_not_load_the_encoder(paper, tmp_path, monkeypatch):
     assert paper("pointer") == 0
     monkeypatch.setattr(Blip2Encoder, "load", lambda *_, **__: pytest.fail("loaded"))
@@ -119,7 +129,8 @@ def test_a_tight_memory_limit_changes_nothing_that_is_learned(
     assert "recomputing" not in capsys.readouterr().err
     assert paper("coords", *keys, "train.memory_gib=0.1", f"output={tmp_path / 'tight'}") == 0
     assert "recomputing activations" in capsys.readouterr().err
-    torch.testing.assert_close(metrics(tmp_path / "tight", "loss"), metrics(output, "loss"))
+    losses = dict(metrics(tmp_path / "tight", "loss"))
+    assert losses == pytest.approx(dict(metrics(output, "loss")), rel=1e-5)
     torch.testing.assert_close(saved_weights(tmp_path / "tight"), saved_weights(output))
 
 

@@ -117,14 +117,12 @@ def test_two_processes_reach_the_same_weights_as_one(tiny, data, tmp_path, envir
             max_restarts=0,
             start_method="forkserver",
         )
-        argv = command(
-            tiny, data, tmp_path / str(count), "model.head=digits", "train.memory_gib=0.1"
-        )
+        argv = command(tiny, data, tmp_path / str(count), "train.memory_gib=0.1")
         elastic_launch(launch, run_in_child)(argv, environment)
     one, two = tmp_path / "1", tmp_path / "2"
     torch.testing.assert_close(saved_weights(two), saved_weights(one))
     for name in "loss", "validation_loss":
-        torch.testing.assert_close(metrics(two, name), metrics(one, name))
+        assert dict(metrics(two, name)) == pytest.approx(dict(metrics(one, name)), rel=1e-5)
 
 
 def test_a_changed_recipe_is_refused_with_what_differs(tiny, data, stopped, capsys):

@@ -78,7 +78,8 @@ def test_accumulation_does_not_change_the_result(fit, tmp_path):
     fit(split, "split", tokens=1)
     assert (whole.passes, split.passes) == (8, 32)
     torch.testing.assert_close(split.linear.weight, whole.linear.weight)
-    torch.testing.assert_close(*(metrics(tmp_path / run, "loss") for run in ("split", "whole")))
+    losses = dict(metrics(tmp_path / "split", "loss"))
+    assert losses == pytest.approx(dict(metrics(tmp_path / "whole", "loss")), rel=1e-5)
 
 
 def test_every_epoch_sees_each_tile_once_in_a_new_order():

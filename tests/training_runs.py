@@ -66,8 +66,9 @@ def metrics(output, name):
 def processes():
     """Return a context whose processes start with the slow imports already made."""
     context = multiprocessing.get_context("forkserver")
-    slow = ["navgpt_lite.training.run", "peft", "transformers.models.llama.modeling_llama"]
-    context.set_forkserver_preload([*slow, "transformers.models.dinov2.modeling_dinov2"])
+    ours = ["navgpt_lite.training.run", "navgpt_lite.model.pointer", "navgpt_lite.model.vit"]
+    networks = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "dinov2")]
+    context.set_forkserver_preload([*ours, *networks, "peft", "bitsandbytes"])
     return context
 
 

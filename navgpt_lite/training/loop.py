@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.device import pick_device
@@ -32,8 +32,6 @@ DEFAULT_BUDGET = Budget(tokens=4096, prefix_tokens=0)
 
 def start_accelerator(output: Path, tracker: str | None = None) -> Accelerator:
     """Join the other processes, if a launcher started any. The model sets its own precision."""
-    # Processes run unequal numbers of micro-batches, and an empty tile leaves weights unused.
-    ddp = DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)
     return Accelerator(
         cpu=pick_device().type == "cpu",
         mixed_precision="no",
@@ -41,7 +39,6 @@ def start_accelerator(output: Path, tracker: str | None = None) -> Accelerator:
         device_placement=False,
         log_with=tracker,
         project_dir=output / "logs",
-        kwargs_handlers=[ddp],
     )
 
 

@@ -17,7 +17,8 @@ LOGIT_BYTES = 12  # fp32 log-probabilities and two gradients
 POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
 QFORMER_TILE_BYTES = 30_000_000  # when it is trained, in fp32
 USABLE_SHARE = 0.9  # of a limit; the rest is for the allocator's fragments
-RUNTIME_BYTES = {"cuda": 0.6 * GIB, "cpu": 0.9 * GIB}  # context, libraries and workspaces
+# A card holds its context and workspaces; a CPU, the libraries and a kernel for each shape seen.
+RUNTIME_BYTES = {"cuda": 0.6 * GIB, "cpu": 1.7 * GIB}
 
 
 @dataclass(frozen=True)
