@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from navgpt_lite.model import device
+from navgpt_lite.model import device, digits
 from navgpt_lite.model.digits import DigitsHead
 from navgpt_lite.model.grammar import Answer
 from navgpt_lite.model.head import FeatureShape
@@ -48,7 +48,9 @@ def teach(head, captions):
 def overfit(tiny):
     lm, head = build(tiny)
     lm.tokenizer.pad_token = lm.tokenizer.eos_token
-    lm.requires_grad_(True)  # a random LM has nothing for a projection alone to steer
+    lm.model.base_model.requires_grad_(
+        True
+    )  # a random LM has nothing for a projection alone to steer
     optimizer = torch.optim.Adam([*head.parameters(), *lm.parameters()], 5e-3)
     for _ in range(150):
         optimizer.zero_grad()
@@ -58,7 +60,10 @@ def overfit(tiny):
 
 
 @pytest.mark.parametrize(("shape", "image_tokens"), [(QFORMER, 4), (VIT, 36)])
-def test_the_loss_is_that_of_the_stock_model_on_the_answer_alone(tiny, shape, image_tokens):
+def test_loss_and_gradient_are_the_stock_models_on_the_answer(
+    tiny, monkeypatch, shape, image_tokens
+):
+    monkeypatch.setattr(digits, "LOSS_CHUNK_TOKENS", 50)
     lm, head = build(tiny, shape)
     batch, examples, expected = features(3), teach(head, CAPTIONS), 0
     assert [name for name, _ in head.named_parameters()] == ["projection.weight", "projection.bias"]
@@ -68,8 +73,12 @@ def test_the_loss_is_that_of_the_stock_model_on_the_answer_alone(tiny, shape, im
         assert torch.equal(prefix[image_tokens:], lm.embed(head.prompt))
         embeds = torch.cat([prefix, lm.embed(example.answer)])[None]
         labels = torch.tensor([[-100] * len(prefix) + example.answer])
-        expected += lm.model(inputs_embeds=embeds, labels=labels).loss.item() * example.tokens
-    assert head.loss(lm, batch, examples).item() == pytest.approx(expected, rel=1e-5)
+        expected += lm.model(inputs_embeds=embeds, labels=labels).loss * example.tokens
+    loss, weight = head.loss(lm, batch, examples), head.projection.weight
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x / 3, weight) for x in (loss, expected)))
+    with torch.no_grad():
+        assert head.loss(lm, batch, examples) == loss
 
 
 def test_an_overfit_model_gives_its_captions_back(overfit):
