@@ -178,7 +178,8 @@ class Repl:
             return False
         room = min(screen.width - LABEL_COLUMNS, 2 * (screen.height - TEXT_ROWS))
         side = int(np.clip(room, *PICTURE_COLUMNS))
-        screen.print(thumbnail(self.conversation.view.pixels, roads, route or [], side))
+        pixels, truecolour = self.conversation.view.pixels, screen.color_system == "truecolor"
+        print(thumbnail(pixels, roads, route or [], side, truecolour), flush=True)
         return True
 
     def _note(self, text: str, style: str = "dim") -> None:

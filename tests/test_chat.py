@@ -15,6 +15,7 @@ from chat_model import CAPTION, learned_folder
 from PIL import Image, ImageColor
 from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
+from rich.text import Text
 
 from navgpt_lite.cli import main
 from navgpt_lite.inference import conversation
@@ -130,12 +131,13 @@ def test_commands_and_paths_are_completed(chat):
     assert completions("/goto my") == completions("my") == []
 
 
-def test_the_thumbnail_draws_a_road_where_it_lies():
-    text = thumbnail(np.zeros((100, 200, 3), np.uint8), [np.array([(55, 0), (55, 99)])], [], 20)
-    _, *rows = text.split()
+@pytest.mark.parametrize(("truecolour", "colour"), [(True, ROAD_COLOUR), (False, "color(214)")])
+def test_the_thumbnail_draws_a_road_where_it_lies(truecolour, colour):
+    black, road = np.zeros((100, 200, 3), np.uint8), np.array([(55, 0), (55, 99)])
+    _, *rows = Text.from_ansi(thumbnail(black, [road], [], 20, truecolour)).split()
     assert [len(row) for row in rows] == [LABEL_COLUMNS + 20] * 5
     for row in rows:
-        orange = [s.start for s in row.spans if ROAD_COLOUR in str(s.style)]
+        orange = [span.start for span in row.spans if colour in str(span.style)]
         assert orange == [LABEL_COLUMNS + 5]
 
 
