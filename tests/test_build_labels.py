@@ -176,7 +176,7 @@ def test_unusable_road_files_get_their_cause(grid, tmp_path):
     square = shapely.box(15, 47, 16, 48).__geo_interface__
     with pytest.raises(UserError, match="polygons, not lines"):
         grid(roads=write_geojson(tmp_path / "a.geojson", [], [square]))
-    with pytest.raises(UserError, match="no feature has a geometry"):
+    with pytest.raises(UserError, match="damaged"):
         grid(roads=write_geojson(tmp_path / "a.geojson", [road.astype(str) for road in on_map()]))
     Image.fromarray(draw_scene()).save(tmp_path / "plain.png")
     with pytest.raises(UserError, match=r"plain\.png has no CRS or georeferencing"):

@@ -66,7 +66,8 @@ def read_roads(
             layer = _choose_layer(path, layer)
             info = pyogrio.read_info(_gdal_path(path), layer=layer)
             crs = CRS.from_user_input(info["crs"]) if info["crs"] else None
-            box = reproject_box(near, LONLAT, crs) if near and crs else None
+            geojson = info["driver"] == "GeoJSON"  # a box would hide its broken features
+            box = reproject_box(near, LONLAT, crs) if near and crs and not geojson else None
             everything = _read_lines(path, layer, box)
             if box and not len(everything):  # the message about that will want their extent
                 everything, box = _read_lines(path, layer, None), None
@@ -84,7 +85,7 @@ def read_roads(
     coverage = shapely.convex_hull(shapely.geometrycollections(everything))
     if info["driver"] == "OSM" and info["total_bounds"]:  # ways run on beyond an extract's bounds
         coverage &= shapely.box(*info["total_bounds"])
-    plain = info["driver"] == "GeoJSON" and info["crs"] in ("EPSG:4326", "EPSG:4979")
+    plain = geojson and info["crs"] in ("EPSG:4326", "EPSG:4979")
     if not on_earth(crs) or (plain and (abs(points) > MAX_DEGREES).any()):
         crs = None
     return RoadFile(path, from_lines(lines), crs, coverage, plain or crs is None)
