@@ -13,7 +13,7 @@ model:
   head: pointer
   lora_rank: 32
 train:
-  epochs: 6
-  max_minutes: 4
+  epochs: 3
+  max_minutes: 3
   batch_size: 8
   learning_rate: 1.5e-3

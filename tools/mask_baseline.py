@@ -43,7 +43,7 @@ from navgpt_lite.training.schedule import Schedule
 
 READS = ("patches",)
 THRESHOLDS = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
-GAP_PX = 7.0
+GAP_PX = 10.0
 
 
 @dataclass(frozen=True)
