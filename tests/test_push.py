@@ -5,9 +5,10 @@ import pytest
 from huggingface_hub import ModelCard, constants
 from loopback_hub import TOKEN
 from PIL import Image
-from sketches import IMAGES, captions, new_model, teach
+from sketches import IMAGES, TILE, captions, new_model, teach
 
 from navgpt_lite.cli import main
+from navgpt_lite.data.writer import make_row, write_dataset
 from navgpt_lite.model.adapter import load_model, save_adapter
 from navgpt_lite.model.merging import merge_model
 from navgpt_lite.model.publish import push_model
@@ -60,6 +61,13 @@ def test_a_push_is_private_and_holds_only_the_model_and_its_card(run, hub):
     for fact in ("`llama2`", "`apache-2.0`", "steps: 7", "| f1 | 0.500 |", f"predict {REPO}"):
         assert fact in card.text
     assert "\n# <b>" not in card.text
+
+
+def test_push_scores_the_model_on_a_dataset_for_its_card(run, hub, tmp_path):
+    rows = [("test", make_row("empty", IMAGES[0], "No roads found", [], ""))]
+    write_dataset(tmp_path / "tiles", TILE, rows)
+    assert main(["push", str(run), REPO, "--data", str(tmp_path / "tiles")]) == 0
+    assert "| parse_rate | 1.000 |" in hub.repos[REPO].files["README.md"].decode()
 
 
 def test_a_second_push_replaces_the_first_and_is_public_only_when_asked(run, hub, tmp_path, capsys):

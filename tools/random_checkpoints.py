@@ -53,8 +53,8 @@ def write_vicuna(folder: Path, sizes: dict[str, int]) -> Path:
     """As lmsys/vicuna-7b-v1.5: fp16 .bin shards, and a sentencepiece file with no chat template."""
     folder.mkdir(parents=True)
     pieces = _write_tokenizer(folder)
-    config = transformers.LlamaConfig(
-        **{"vocab_size": pieces, **sizes}, max_position_embeddings=4096, pad_token_id=0
+    config = transformers.LlamaConfig.from_dict(
+        {"vocab_size": pieces, "max_position_embeddings": 4096, "pad_token_id": 0, **sizes}
     )
     config.save_pretrained(folder)
     # Sampling settings without do_sample: transformers reads this, but refuses to save it.

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Blip2Config, Blip2QFormerModel, Blip2VisionModel
+from transformers import Blip2QFormerModel, Blip2VisionModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from navgpt_lite.model.encoder import Encoder, Preprocessing
@@ -28,7 +28,7 @@ TEXT_ONLY = re.compile(r"qformer\.encoder\.layer\.\d+\.(intermediate|output)\.")
 class QFormer(nn.Module):
     """The learned queries and their transformer, in float32, under BLIP-2's own tensor names."""
 
-    def __init__(self, config: Blip2Config) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.qformer_config.hidden_size
         self.query_tokens = nn.Parameter(torch.empty(1, config.num_query_tokens, width))
@@ -44,7 +44,7 @@ class QFormer(nn.Module):
 
 
 class Blip2Network(QFormer):
-    def __init__(self, config: Blip2Config, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, dtype: torch.dtype) -> None:
         super().__init__(config)
         self.vision_model = Blip2VisionModel._from_config(
             config.vision_config, dtype=dtype, attn_implementation="sdpa"

@@ -134,12 +134,12 @@ def _start_from_minigpt4(model: RoadModel, source: str) -> None:
     projection = model.head.get_submodule("projection")
     start = {}
     for name, slot in projection.state_dict().items():
-        start[name] = found.get(f"llama_proj.{name}")
-        if not isinstance(start[name], Tensor):
+        if not isinstance(tensor := found.get(f"llama_proj.{name}"), Tensor):
             raise UserError(f"{source} has no llama_proj.{name}. Give a MiniGPT-4 checkpoint.")
-        if start[name].shape != slot.shape:
+        if tensor.shape != slot.shape:
             raise UserError(
-                f"llama_proj.{name} in {source} is {tuple(start[name].shape)}, but these base "
+                f"llama_proj.{name} in {source} is {tuple(tensor.shape)}, but these base "
                 f"models need {tuple(slot.shape)}. Give the checkpoint that was made for them."
             )
+        start[name] = tensor
     projection.load_state_dict(start)
