@@ -48,13 +48,11 @@ def run(args: argparse.Namespace) -> None:
 
     model = load_model(args.model)
     presence_only = model.recipe.task == "presence"
-    table = []  # one CSV holds every image
+    layers = []  # not yet written: one CSV holds every image
     for job in jobs:
         with open_scene(job.image, model.tile) as scene:
-            if (
-                not (args.out or presence_only)
-                and max(scene.width, scene.height) > model.tile.size_px
-            ):
+            is_tile = max(scene.width, scene.height) <= model.tile.size_px
+            if not (args.out or presence_only or is_tile):
                 raise UserError(
                     f"{job.image} is larger than one tile, so it has no caption. "
                     "Add --out roads.geojson, or --out FOLDER."
@@ -64,13 +62,11 @@ def run(args: argparse.Namespace) -> None:
             print(answer if len(jobs) == 1 else f"{job.image.name}: {answer}", flush=True)
             if presence_only:
                 continue
-            if job.roads:
-                table = (
-                    [*table, found.layer] if job.roads.suffix.lower() == ".csv" else [found.layer]
-                )
-                if job is jobs[-1] or job.roads != jobs[-1].roads:
-                    write_roads(table, job.roads)
-                    log.info("Wrote %s", job.roads)
+            layers.append(found.layer)
+            if job.roads and (job is jobs[-1] or job.roads != jobs[-1].roads):
+                write_roads(layers, job.roads)
+                log.info("Wrote %s", job.roads)
+                layers.clear()
             if job.overlay:
                 write_picture(found.overlay(), job.overlay)
                 log.info("Wrote %s", job.overlay)

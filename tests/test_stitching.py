@@ -52,6 +52,17 @@ def test_tiles_that_disagree_by_pixels_leave_no_seam_double_or_stub(seed, step):
     assert score_roads(split_at_junctions(truth), roads).apls > 0.98
 
 
+def test_a_crossroads_stays_one_wherever_tiles_hand_over():
+    truth, rng = street_grid(SIZE, 29), np.random.default_rng(0)
+    bends = rng.normal(0, 0.7, (len(WINDOWS), SIZE // 29 + 2, SIZE // 29 + 2, 2))
+
+    def draw(number):
+        return [road + bends[number][*(road // 29).astype(int).T] for road in truth]
+
+    roads, _ = stitch(views_of(draw))
+    assert sum(degree - 2 for degree in shape(roads) if degree > 2) == 2 * 19**2
+
+
 def test_a_road_that_one_tile_misses_is_whole_but_less_sure():
     truth = lines([(0, 200), (SIZE, 220)])
     (road,), (confidence,) = stitch(views_of(lambda number: [] if number == 5 else truth))

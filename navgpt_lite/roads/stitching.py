@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import networkx as nx
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from navgpt_lite.roads.geometry import (
@@ -64,33 +65,43 @@ def stitch(views: Sequence[View]) -> tuple[Roads, list[float]]:
     """Return the network, split at its junctions, and the confidence of each road."""
     boxes = shapely.box(*np.array([view.box for view in views]).reshape(-1, 4).T)
     index = shapely.STRtree(boxes)
-    parts, samples = [], [np.empty((0, 3))]
+    parts: Roads = []
+    samples = [np.empty((0, 3))]
     settled: set[Point] = set()
     for number, view in enumerate(views):
         if any(map(length, view.roads)):
             near = sorted(index.query(boxes[number]))
             ballot = hold_vote([views[other] for other in near], near.index(number))
-            parts.append(simplify(from_segments(ballot.pieces), SMOOTH_PX))
+            parts += simplify(from_segments(ballot.pieces), SMOOTH_PX)
             samples.append(np.column_stack([ballot.pieces.mean(axis=1), ballot.confidence]))
             settled |= ballot.settled
     table = np.concatenate(samples)
     support = _Support(KDTree(table[:, :2]), table[:, 2])
 
-    roads = _tidy(join_loose_ends(_join_parts(parts), SNAP_PX, settled), settled)
+    roads = join_loose_ends(split_at_junctions(parts), SNAP_PX, settled)
+    roads = _tidy(_join_crossings(roads, views), settled)
     for _ in range(PRUNING_ROUNDS):
         roads = _tidy(_trim_dead_ends(_drop_weak_links(roads, support), support), settled)
     return roads, support.along(roads).clip(0, 1).tolist()
 
 
-def _join_parts(parts: list[Roads]) -> Roads:
-    """Make a junction where two views' roads cross. Within one view, a crossing is a bridge."""
-    segments, owners = to_segments([road for part in parts for road in part])
-    part_of = np.repeat(np.arange(len(parts)), [len(part) for part in parts])[owners]
+def _crossings(segments: Segments) -> tuple[NDArray[np.intp], Floats]:
+    """Return the (2, n) pairs of segments that touch without a shared vertex, and where."""
     lines = shapely.linestrings(segments)
-    pairs = shapely.STRtree(lines).query(lines, "crosses")
-    pairs = pairs[:, part_of[pairs[0]] < part_of[pairs[1]]]
-    points = shapely.get_coordinates(shapely.centroid(shapely.intersection(*lines[pairs])))
-    return from_segments(cut_segments(segments, pairs.ravel(), np.tile(points, (2, 1))))
+    pairs = shapely.STRtree(lines).query(lines, "intersects")
+    shared = (segments[pairs[0], :, None] == segments[pairs[1], None]).all(axis=3).any(axis=(1, 2))
+    pairs = pairs[:, ~shared & (pairs[0] < pairs[1])]
+    return pairs, shapely.get_coordinates(shapely.centroid(shapely.intersection(*lines[pairs])))
+
+
+def _join_crossings(roads: Roads, views: Sequence[View]) -> Roads:
+    """Make each crossing a junction, unless a view drew it as a bridge, with no shared vertex."""
+    bridges = [np.empty((0, 2)), *(_crossings(to_segments(view.roads)[0])[1] for view in views)]
+    segments, _ = to_segments(roads)
+    pairs, points = _crossings(segments)
+    level = KDTree(np.concatenate(bridges)).query(points)[0] > JUNCTION_PX
+    cuts = pairs[:, level].ravel(), np.tile(points[level], (2, 1))
+    return from_segments(cut_segments(segments, *cuts))
 
 
 def _tidy(roads: Roads, settled: set[Point]) -> Roads:

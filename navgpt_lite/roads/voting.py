@@ -71,6 +71,9 @@ def hold_vote(views: Sequence[View], chosen: int) -> Ballot:
         pieces[own].reshape(-1, 2), axis=0, return_inverse=True, return_counts=True
     )
     moved = corners + _sums(corner_of, shift.repeat(2, axis=0)) / degree[:, None]
+    # A junction keeps all its arms. If two views kept two each, neither would have an end to join.
+    junctions = (degree > 2) & (np.bincount(corner_of, best.repeat(2)) > 1)
+    best |= junctions[corner_of].reshape(-1, 2).any(axis=1)
     settled = moved[degree == 1][_all_end_at(views, corners[degree == 1])]
     return Ballot(
         pieces=moved[corner_of].reshape(-1, 2, 2)[best],
