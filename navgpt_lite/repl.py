@@ -214,7 +214,6 @@ def _typed_lines() -> Iterator[str]:
         "> ",
         completer=LineCompleter(),
         complete_while_typing=False,
-        reserve_space_for_menu=0,
         output=create_output(always_prefer_tty=True),
     )
     while True:

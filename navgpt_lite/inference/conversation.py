@@ -145,7 +145,8 @@ class Conversation:
             return HOW_TO_ROUTE
         count = caption[: caption.index(".") + 1]
         if kind == "length":
-            total, longest = (with_unit(pick(found.lengths), self.view) for pick in (sum, max))
+            lengths = found.lengths or [0.0]  # a road written in digits may be a single point
+            total, longest = (with_unit(pick(lengths), self.view) for pick in (sum, max))
             return f"{count} In all: {total}. The longest: {longest}."
         return count if kind == "count" else caption
 

@@ -28,6 +28,8 @@ def thumbnail(image: Pixels, roads: Roads, route: Roads, side: int, truecolour: 
     scale = side / max(width, height)
     columns, rows = max(1, round(width * scale)), max(1, round(height * scale / 2))
     picture = Image.fromarray(image).resize((columns, 2 * rows), Image.Resampling.BOX)
+    if not truecolour:  # 256 colours hold many greys, but hardly an earth tone
+        picture = picture.convert("L").convert("RGB")
     # Lines are drawn after shrinking, which would otherwise blur them away.
     pen, stretch = ImageDraw.Draw(picture), np.divide(picture.size, (width, height))
     last = np.subtract(picture.size, 1)
