@@ -161,4 +161,5 @@ def _explain(problem: Mapping[str, Any], origins: dict[str, str], name: str) -> 
         return f"{name}: {reason}"
     if problem["type"] == "missing":
         return f"{name} does not set {key}. Add {key}=... to the command. {KEYS[key].description}"
-    return f"{origins.get(key, name)}: {key} cannot be {problem['input']!r}. {reason}."
+    given = "empty" if problem["input"] is None else repr(problem["input"])
+    return f"{origins.get(key, name)}: {key} cannot be {given}. {reason}."

@@ -48,7 +48,7 @@ class FeatureCache:
             batches = [
                 ordered[i : i + ENCODER_BATCH] for i in range(0, len(ordered), ENCODER_BATCH)
             ]
-            for batch in track([b for b in batches if missing.intersection(b)], "Encoding"):
+            for batch in track([b for b in batches if missing.intersection(b)], "Encoding batches"):
                 self._encode(batch)
 
     def missing(self, indices: Sequence[int]) -> list[int]:

@@ -68,6 +68,9 @@ class Trainer:
         with self.monitor.running(), _stop_requests() as stop:
             if not self._is_over():
                 self._take_steps(stop)
+        if not self._is_over():
+            log.info(f"Stopped after step {self.progress.step:,}. Run the same command to resume.")
+            raise KeyboardInterrupt
         self.state.set_weights(self.state.best)
         self.model.eval()
         return self.progress
@@ -93,9 +96,6 @@ class Trainer:
             if self._is_over() or stopping:
                 break
         self._save()
-        if not self._is_over():
-            log.info(f"Stopped after step {progress.step:,}. Run the same command to resume.")
-            raise KeyboardInterrupt
 
     def _is_over(self) -> bool:
         return self.schedule.share_done(self.progress.step, self.progress.seconds) >= 1

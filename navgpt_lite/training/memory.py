@@ -6,6 +6,7 @@ import psutil
 import torch
 from torch import nn
 
+from navgpt_lite.model.digits import LOSS_CHUNK_TOKENS
 from navgpt_lite.model.encoder import Encoder
 from navgpt_lite.model.road_model import RoadModel
 
@@ -44,6 +45,8 @@ def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: 
     Activations are recomputed only if the longest tile does not fit otherwise.
     """
     fixed = RUNTIME_BYTES[model.device.type] + _weight_bytes(model)
+    if model.recipe.head == "digits":
+        fixed += LOSS_CHUNK_TOKENS * LOGIT_BYTES * model.lm.config.vocab_size
     room = USABLE_SHARE * limit_bytes - fixed
     recompute = longest * _token_bytes(model, recompute=False) > room
     per_token = _token_bytes(model, recompute)
@@ -75,11 +78,13 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     config, size = model.lm.model.config, model.dtype.itemsize
     width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
     # Two norms in fp32; the query, key, value and attention's output; the gated MLP.
-    layer = 2 * 4 * width + size * (4 * width + 3 * inner)
+    attention_size = 4 if model.device.type == "cpu" else size  # a CPU attends in fp32
+    layer = 2 * 4 * width + 4 * attention_size * width + 3 * size * inner
     if model.recipe.lora_rank:
         layer += size * (2 * width + inner)  # the inputs of the linear layers
     kept = layers * size * width + min(layers, 1) * layer if recompute else layers * layer
     if model.recipe.train_qformer:
         kept += QFORMER_TILE_BYTES / model.head.prefix_tokens
-    is_digits = model.recipe.head == "digits"
-    return kept + (LOGIT_BYTES * config.vocab_size if is_digits else POINTER_BYTES)
+    if model.recipe.head == "pointer":
+        kept += POINTER_BYTES
+    return kept + layer  # the gradients of the layer that is being passed through

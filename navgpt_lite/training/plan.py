@@ -68,7 +68,7 @@ class Plan:
             "Tiles": f"{schedule.tiles:,} to train on, {len(schedule.validated())} to validate on",
             "Captions": f"median {np.median(self.answer_tokens):.0f} tokens, longest "
             f"{self.answer_tokens.max()}, limit {self.recipe.model.max_tokens}",
-            "Steps": f"{schedule.steps:,} of {train.batch_size} tiles ({epochs:.3g} epochs)"
+            "Steps": f"{schedule.steps:,} of {train.batch_size} tiles ({round(epochs, 2):g} epochs)"
             + (f", or {train.max_minutes:g} minutes if sooner" if train.max_minutes else ""),
             "Cache": f"{decimal(self.tile_bytes * len(self.answer_tokens))} on disk, "
             f"{decimal(uncached)} of it still to compute",

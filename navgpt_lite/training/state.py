@@ -6,6 +6,7 @@ A checkpoint is one safetensors file, with the counters as JSON in its header.
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,11 +38,8 @@ class TrainingState:
         self.progress = Progress()
         matrices = [w for w in self.weights.values() if w.ndim > 1]
         others = [w for w in self.weights.values() if w.ndim <= 1]
-        self.optimizer = torch.optim.AdamW(
-            [{"params": matrices}, {"params": others, "weight_decay": 0}],
-            weight_decay=recipe.weight_decay,
-            fused=True,
-        )
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
         self.device = next(iter(self.weights.values())).device
         # Without bf16, small gradients vanish unless the loss is scaled up.
         is_fp16 = getattr(model, "dtype", None) == torch.float16
