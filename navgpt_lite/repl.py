@@ -23,6 +23,7 @@ from navgpt_lite.inference.questions import question_reader
 from navgpt_lite.inference.thumbnail import LABEL_COLUMNS, thumbnail
 from navgpt_lite.roads.geometry import Point
 from navgpt_lite.roads.tile import Roads
+from navgpt_lite.terminal import console
 
 # Each is the method of `Repl` with its name. What follows it, and what it does:
 COMMANDS = {
@@ -48,8 +49,7 @@ TEXT_ROWS = 8  # kept free below a picture
 class Repl:
     def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
-        plain = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
-        self.answers, self.notes = Console(**plain), Console(stderr=True, **plain)
+        self.answers = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._saved: set[Path] = set()
         self._roads_shown = False  # in the latest picture
 
@@ -183,7 +183,7 @@ class Repl:
         return True
 
     def _note(self, text: str, style: str = "dim") -> None:
-        self.notes.print(_printable(text), style=style)
+        console.print(_printable(text), style=style)
 
     def _warm_up(self) -> None:
         """Load what the first question would have to wait for."""

@@ -46,7 +46,7 @@ class Grammar:
         self.lists_roads = max_roads > 0
 
         sample = write_caption([STUB] * 2)
-        if tokenizer.decode(self.encode(sample)).strip() != sample:
+        if str(tokenizer.decode(self.encode(sample))).strip() != sample:
             raise UserError(
                 f"the tokenizer of {tokenizer.name_or_path} cannot spell {sample!r}. "
                 "Choose another model.lm, or set model.head=pointer."
