@@ -107,7 +107,7 @@ def _all_end_at(views: Sequence[View], points: Floats) -> NDArray[np.bool_]:
     """Return whether every view that covers each point has a road end there."""
     agreed = np.ones(len(points), bool)
     for view in views:
-        has_end = (abs(points[:, None] - view.tips) <= AGREED_PX).all(axis=2).any(axis=1)
+        has_end = (abs(points[:, None] - view.tips).max(axis=2) <= AGREED_PX).any(axis=1)
         agreed &= has_end | (_insets(points, np.array(view.box)) < 0).any(axis=1)
     return agreed
 
