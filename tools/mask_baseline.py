@@ -1,15 +1,16 @@
 """The pointer's rival: segment, then skeletonize. No language model takes part.
 
-    python tools/mask_baseline.py recipes/cpu.yaml data.path=DIR train.max_minutes=13 \\
+    python tools/mask_baseline.py recipes/cpu.yaml data.path=DIR train.epochs=100 \\
         --images SCENES --out FOLDER
 
 It trains the pointer's own convolutions as a mask head, on the same cached features and through
-the same loop, for the whole of `train.max_minutes`. The threshold that scores best on the
-dataset's validation split is kept. Scenes are then mapped with the same tiles and stitching as
-`predict` uses, into FOLDER/STEM.geojson for `navgpt-lite score`.
+the same loop. Its steps are quicker, so many epochs let it use all of `train.max_minutes`. The
+threshold that scores best on the dataset's validation split is kept. Scenes are then mapped with
+the same tiles and stitching as `predict` uses, into FOLDER/STEM.geojson for `navgpt-lite score`.
 """
 
 import argparse
+import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from navgpt_lite.roads.repair import connect
 from navgpt_lite.roads.scores import pool, tally_roads
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.tile import Drawing, Pixels, Roads, TileSpec
+from navgpt_lite.terminal import log
 from navgpt_lite.training.cache import FeatureCache
 from navgpt_lite.training.loop import Trainer
 from navgpt_lite.training.schedule import Schedule
@@ -123,6 +125,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--data", help="also evaluate on this dataset's test split")
     args = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.INFO)
 
     images = find_files(args.images, RASTER_SUFFIXES)
     model = train_baseline(load_recipe(args.recipe, args.overrides))
