@@ -27,14 +27,14 @@ class ModelRecipe(Section):
     """`digits` writes the caption as text; `pointer` points at one cell for each vertex."""
     task: Literal["coords", "presence"] = "coords"
     """`presence` teaches the digits head only whether there is a road."""
-    lora_rank: int = Field(default=0, ge=0)
-    """The rank of LoRA on the language model's linear layers. 0: no LoRA."""
+    lora_rank: int = Field(default=0, ge=0, le=1024)
+    """The rank of LoRA on the language model's linear layers, up to 1,024. 0: no LoRA."""
     train_qformer: bool = False
     """Train BLIP-2's Q-Former too. The ViT's output is then what is cached."""
     projection_from: str | None = None
     """Start the digits head's projection from a MiniGPT-4 checkpoint: a file or owner/name/file."""
-    max_tokens: int = Field(default=1024, ge=8)
-    """The longest answer, in tokens."""
+    max_tokens: int = Field(default=1024, ge=8, le=32768)
+    """The longest answer, in tokens: at most 32,768."""
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
@@ -85,7 +85,7 @@ class PushRecipe(Section):
 class Recipe(Section):
     output: Path
     """The folder that becomes the model."""
-    seed: int = Field(default=0, ge=0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the initial weights, the order of the tiles and every other random draw."""
     model: ModelRecipe = ModelRecipe()
     data: DataRecipe

@@ -17,7 +17,7 @@ from prompt_toolkit.output import create_output
 from rich.console import Console
 
 from navgpt_lite.data.projection import LONLAT
-from navgpt_lite.errors import UserError
+from navgpt_lite.errors import UserError, printable
 from navgpt_lite.inference.conversation import Conversation, with_unit
 from navgpt_lite.inference.questions import question_reader
 from navgpt_lite.inference.thumbnail import LABEL_COLUMNS, thumbnail
@@ -41,7 +41,6 @@ COMMANDS = {
 TAKE_PATHS = ("open", "save")
 QUOTES = "'\""
 NUMBER = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]*)?")
-UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 PICTURE_COLUMNS = (24, 80)  # the fewest and the most
 TEXT_ROWS = 8  # kept free below a picture
 
@@ -148,10 +147,10 @@ class Repl:
     def _say_untuned(self, pieces: Generator[str, None, None]) -> None:
         self._note("The untuned language model, which cannot see the image:")
         with closing(pieces):
-            self.answers.print(_printable(next(pieces, "")), end="")
+            self.answers.print(printable(next(pieces, "")), end="")
             try:
                 for piece in pieces:
-                    self.answers.print(_printable(piece), end="")
+                    self.answers.print(printable(piece), end="")
             finally:
                 self.answers.print()
 
@@ -183,7 +182,7 @@ class Repl:
         return True
 
     def _note(self, text: str, style: str = "dim") -> None:
-        console.print(_printable(text), style=style)
+        console.print(printable(text), style=style)
 
     def _warm_up(self) -> None:
         """Load what the first question would have to wait for."""
@@ -247,8 +246,3 @@ def _places(command: str, text: str) -> list[Point]:
 def _usage(command: str) -> UserError:
     argument, purpose = COMMANDS[command]
     return UserError(f"write {f'/{command} {argument}'.strip()} to {purpose}.")
-
-
-def _printable(text: str) -> str:
-    """Keep a file's name or a model's words from steering the terminal."""
-    return UNPRINTABLE.sub("?", text)

@@ -1,6 +1,7 @@
 """Road files, masks and captions, and how they pair with images."""
 
 import json
+import sys
 import zipfile
 
 import numpy as np
@@ -87,6 +88,33 @@ def test_every_format_and_crs_gives_the_same_captions(grid, expected, tmp_path):
         assert grid(roads=roads) == expected, roads
 
 
+def test_an_exclamation_mark_in_a_path_names_no_archive(grid, expected, tmp_path):
+    roads = write_geojson(tmp_path / "work" / "a.geojson").parent
+    write_layer(roads / "b.shp", on_map(crs=UTM), UTM)
+    write_layer(roads / "c.gpkg", on_map(crs=UTM), UTM)
+    write_osm(roads / "d.osm", [(road, {"highway": "primary"}) for road in on_map()])
+    folder = roads.rename(tmp_path / "!work")
+    for name in ("a.geojson", "b.shp", "c.gpkg", "d.osm"):
+        assert grid(roads=folder / name) == expected, name
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere every name is Unicode")
+def test_a_name_that_is_not_utf8_is_refused_and_shown_harmlessly(grid, tmp_path):
+    roads = write_geojson(tmp_path / "caf\udce9\x1b[2J.geojson")
+    for inputs in ({"roads": roads}, {"masks": roads}):
+        with pytest.raises(UserError, match=r"caf\?\?\[2J\.geojson is not UTF-8"):
+            grid(**inputs)
+
+
+def test_deep_nesting_is_refused(grid, tmp_path):
+    (path := tmp_path / "a.json").write_text(
+        '{"type": "GeometryCollection", "geometries": [' * 9999
+    )
+    for inputs in ({"roads": path}, {"captions": path}):
+        with pytest.raises(UserError, match=r"a\.json is"):
+            grid(**inputs)
+
+
 def test_pixel_roads_give_the_same_captions(grid, expected, tmp_path):
     rows = [f'scene,"{shapely.LineString(road)}"' for road in ROADS]
     table = as_windows_saves(tmp_path / "a.CSV", "\n".join(["ImageId,WKT_Pix", *rows]))
@@ -147,6 +175,26 @@ def test_ground_beyond_the_labels_is_not_taught_as_empty(grid, tmp_path):
 def test_a_single_road_still_gives_its_tiles(grid, tmp_path):
     captions = grid(roads=write_geojson(tmp_path / "a.geojson", on_map()[:1]))
     assert len(captions) == 4 and NO_ROADS not in captions.values()
+
+
+def test_the_gap_between_two_districts_is_not_taught_as_empty(grid, tmp_path):
+    scene = write_raster(tmp_path / "wide.tif", np.tile(draw_scene(), (1, 3, 1)))
+    both = [*ROADS, *(road + np.array([512, 0]) for road in ROADS)]
+    captions = grid(scene, roads=write_geojson(tmp_path / "a.geojson", on_map(both)))
+    columns = {int(name.split("_")[1]) // 256 for name in captions}
+    assert columns == {0, 2} and NO_ROADS in captions.values()
+
+
+def test_the_ground_between_two_through_roads_is_empty(grid, tmp_path):
+    captions = grid(roads=write_geojson(tmp_path / "a.geojson", on_map()[:2]))
+    assert captions["scene_64_64"] == NO_ROADS
+
+
+def test_a_labelled_patch_smaller_than_a_tile_does_not_label_the_tile(grid, tmp_path):
+    patch = write_geojson(tmp_path / "a.geojson", on_map([road / 5 + 40 for road in ROADS]))
+    with pytest.raises(UserError, match=r"no whole tile.*--complete"):
+        grid(roads=patch)
+    assert len(grid(roads=patch, complete=True)) == 16
 
 
 def test_a_world_file_takes_its_crs_from_the_roads_or_the_flag(grid, expected, tmp_path):
@@ -287,12 +335,23 @@ def test_all_three_caption_layouts_read_alike(captioned):
         ([("2", "Found 2 roads.")], "image_id '2' in .*should be"),
         ([("2", ONE_ROAD.replace("63", "640"))], "image_id '2' has the coordinate 640"),
         ([("2", NO_ROADS), ("2", ONE_ROAD)], "'2' appears twice"),
+        ([("2", "Found " * 20_000)], "'2' .* over the limit of 100,000 characters"),
         ([("9", NO_ROADS)], "no image_id .* names an image"),
     ],
 )
 def test_a_bad_caption_is_named_by_its_id(captioned, records, message):
     with pytest.raises(UserError, match=message):
         captioned(json.dumps([{"image_id": name, "caption": text} for name, text in records]))
+
+
+def test_an_option_that_would_do_nothing_is_refused(captioned, grid, tmp_path):
+    with pytest.raises(UserError, match="--crops has no effect on captions"):
+        captioned("[]", crops=5)
+    mask = write_raster(tmp_path / "mask.tif", draw_mask())
+    with pytest.raises(UserError, match="--where has no effect on masks"):
+        grid(masks=mask, where="lanes > 1")
+    with pytest.raises(UserError, match="--max-tiles has no effect on image files"):
+        grid(masks=mask, max_tiles=3)
 
 
 def test_spacenet_roads_land_within_half_a_pixel_of_the_challenge_table(shared):

@@ -1,6 +1,5 @@
 """`build_dataset`: imagery and its labels in, a dataset of captioned tiles out."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from navgpt_lite.data.captioned import captioned_rows
 from navgpt_lite.data.pairing import Paths, find_files, separate
 from navgpt_lite.data.raster import RASTER_SUFFIXES
 from navgpt_lite.data.scenes import scene_rows, settle_tile
-from navgpt_lite.data.service import service_rows
+from navgpt_lite.data.service import DEFAULT_TILES, MAX_TILES, service_rows
 from navgpt_lite.data.sources import csv_sources, mask_sources, surroundings, vector_sources
 from navgpt_lite.data.splits import Sampling
 from navgpt_lite.data.tile_server import find_server
@@ -25,7 +24,6 @@ from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
 
 DEFAULT_RESOLUTION_M = 1.0
-MIN_TILE_PX, MAX_TILE_PX = 16, 4096
 MAX_CROPS = 1000
 
 
@@ -60,9 +58,9 @@ def build_dataset(
     split: str | None = None,
     tile_size: int | None = None,
     resolution_m: float | None = None,
-    crops: float = Sampling.crops,
+    crops: float | None = None,
     empty_share: float | None = None,
-    max_tiles: int = 10_000,
+    max_tiles: int | None = None,
     seed: int = 0,
     bands: Sequence[int] | None = None,
     layer: str | None = None,
@@ -78,13 +76,14 @@ def build_dataset(
     if sum(labels is not None for labels in (roads, masks, captions)) != 1:
         raise UserError("give exactly one of roads, masks and captions.")
     out = Path(out).expanduser()
-    sampling = Sampling(split, crops, empty_share, seed)
+    sampling = Sampling(split, Sampling.crops if crops is None else crops, empty_share, seed)
     tile = TileSpec(
         TileSpec.size_px if tile_size is None else tile_size,
         DEFAULT_RESOLUTION_M if resolution_m is None else resolution_m,
         tuple(bands) if bands else None,
     )
-    _check_options(tile, sampling, max_tiles)
+    most_tiles = DEFAULT_TILES if max_tiles is None else max_tiles
+    _check_options(sampling, most_tiles)
     check_replaceable(out)
     assumed = _parse_crs(crs)
 
@@ -98,19 +97,26 @@ def build_dataset(
     if server := find_server(images):
         if not roads:
             raise UserError("an imagery service is queried where roads lie, so it needs --roads.")
+        _refuse_unused("an imagery service", crops=crops, bands=bands)
         lines = read(find_files(roads, VECTOR_SUFFIXES))
-        tile, rows = service_rows(server, lines, assumed, tile, sampling, max_tiles)
+        tile, rows = service_rows(server, lines, assumed, tile, sampling, most_tiles, complete)
     elif captions:
+        _refuse_unused(
+            "captions", crops=crops, max_tiles=max_tiles, layer=layer, where=where, crs=crs
+        )
         files = find_files(images, RASTER_SUFFIXES)
         path = Path(captions).expanduser()
         tile, rows = captioned_rows(files, path, tile_size, resolution_m, tile.bands, sampling)
     else:
+        _refuse_unused("image files", max_tiles=max_tiles)
         files = find_files(images, RASTER_SUFFIXES)
         if masks:
+            _refuse_unused("masks", layer=layer, where=where)
             sources = mask_sources(*separate(files, find_files(masks, RASTER_SUFFIXES)), assumed)
         else:
             paths = find_files(roads or [], VECTOR_SUFFIXES)
             if all(path.suffix.lower() == ".csv" for path in paths):
+                _refuse_unused("SpaceNet's CSV", layer=layer, where=where)
                 sources = csv_sources(files, paths, tile, assumed)
             else:
                 paths = [path for path in paths if path.suffix.lower() != ".csv"]
@@ -124,18 +130,9 @@ def build_dataset(
     return BuildSummary(out, tile, counts)
 
 
-def _check_options(tile: TileSpec, sampling: Sampling, max_tiles: int) -> None:
-    split, bands = sampling.split, tile.bands or (1,)
+def _check_options(sampling: Sampling, max_tiles: int) -> None:
+    split = sampling.split
     rules = {
-        f"--tile-size is from {MIN_TILE_PX} to {MAX_TILE_PX}, not {tile.size_px}": (
-            MIN_TILE_PX <= tile.size_px <= MAX_TILE_PX
-        ),
-        f"--resolution is metres above 0, not {tile.resolution_m}": (
-            0 < (tile.resolution_m or 0) < math.inf
-        ),
-        f"--bands is three band numbers from 1, or one for grey, not {bands}": (
-            len(bands) in (1, 3) and min(bands) >= 1
-        ),
         f"--crops is from 0 to {MAX_CROPS}, not {sampling.crops}": 0 <= sampling.crops <= MAX_CROPS,
         f"--empty-share is from 0 to below 1, such as 0.4, not {sampling.empty_share}": (
             0 <= (sampling.empty_share or 0) < 1
@@ -144,11 +141,17 @@ def _check_options(tile: TileSpec, sampling: Sampling, max_tiles: int) -> None:
             split is None or (re.fullmatch(r"\w+", split, re.ASCII) and split != "all")
         ),
         f"--seed is 0 or more, not {sampling.seed}": sampling.seed >= 0,
-        f"--max-tiles is 1 or more, not {max_tiles}": max_tiles >= 1,
+        f"--max-tiles is from 1 to {MAX_TILES:,}, not {max_tiles}": 1 <= max_tiles <= MAX_TILES,
     }
     for rule, holds in rules.items():
         if not holds:
             raise UserError(f"{rule}.")
+
+
+def _refuse_unused(inputs: str, **options: object) -> None:
+    for name, value in options.items():
+        if value:
+            raise UserError(f"--{name.replace('_', '-')} has no effect on {inputs}. Leave it out.")
 
 
 def _parse_crs(text: str | None) -> CRS | None:

@@ -27,6 +27,7 @@ from navgpt_lite.roads.captions import ROAD_FOUND, Caption, parse_caption, write
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
 
+MAX_CAPTION_CHARACTERS = 100_000
 _VALUE_START = re.compile(r"\S")
 
 
@@ -64,6 +65,11 @@ def read_captions(path: Path) -> dict[str, Caption]:
         name = _composed(str(record["image_id"]))
         if name in captions:
             raise UserError(f"image_id {name!r} appears twice in {path}. Keep one caption.")
+        if len(str(record["caption"])) > MAX_CAPTION_CHARACTERS:
+            raise UserError(
+                f"the caption of image_id {name!r} in {path} is over the limit of "
+                f"{MAX_CAPTION_CHARACTERS:,} characters. Cut that image into smaller tiles."
+            )
         try:
             captions[name] = parse_caption(str(record["caption"]))
         except UserError as error:
@@ -81,7 +87,9 @@ def _records(path: Path) -> Iterator[Any]:
             value, end = decoder.raw_decode(text, start.start())
             value = value.get("annotations", value) if isinstance(value, dict) else value
             yield from value if isinstance(value, list) else [value]
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a list of captions.") from None
+    except ValueError as error:
         raise UserError(f"{path} is not JSON or JSON Lines in UTF-8: {error}.") from None
 
 

@@ -133,14 +133,14 @@ def file_digest(path: Path) -> str:
 def _read_manifest(path: Path) -> TileSpec:
     try:
         manifest = json.loads(path.read_text(encoding="utf-8-sig"))
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format_version {manifest['format_version']}, and this navgpt_lite "
-                f"reads up to {FORMAT_VERSION}. Upgrade navgpt_lite."
-            )
-        return TileSpec(**manifest["tile"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error!r}). Build the dataset again.") from None
+        if manifest["format_version"] <= FORMAT_VERSION:
+            return TileSpec(**manifest["tile"])
+    except (ValueError, KeyError, TypeError, RecursionError, UserError) as error:
+        raise UserError(f"{path} is damaged ({error}). Build the dataset again.") from None
+    raise UserError(
+        f"{path} has format_version {manifest['format_version']}, and this navgpt_lite "
+        f"reads up to {FORMAT_VERSION}. Upgrade navgpt_lite."
+    )
 
 
 def _download(repo_id: str) -> Path:

@@ -42,9 +42,17 @@ def gdal_reading(name: str | Path) -> Iterator[None]:
         ) from None
 
 
+def check_name(path: Path) -> None:
+    try:
+        str(path.absolute()).encode()
+    except UnicodeEncodeError:
+        raise UserError(f"the path {path} is not UTF-8, which GDAL needs. Rename it.") from None
+
+
 def open_raster(path: Path) -> DatasetReader:
     if not path.is_file():
         raise UserError(f"there is no image file at {path}. Check the path.")
+    check_name(path)
     with gdal_reading(path):
         raster = rasterio.open(path.absolute())
     if not raster.count:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from navgpt_lite.data import tiling
+from navgpt_lite.data.coverage import runs_across
 from navgpt_lite.data.imagery import open_scene
 from navgpt_lite.data.pairing import listed
 from navgpt_lite.data.splits import MIN_LABELLED_TILES, Sampling, choose_tiles
@@ -41,7 +42,7 @@ def scene_rows(
     sources: list[Source], tile: TileSpec, sampling: Sampling
 ) -> Iterator[tuple[str, Row]]:
     """Yield each tile with the name of its split."""
-    blocks, scenes, frames = _all_blocks(sources, tile)
+    blocks, scenes, frames, crossed = _all_blocks(sources, tile)
     try:
         jobs = [
             (block, sampling.surveyed_crops, (sampling.seed, i)) for i, block in enumerate(blocks)
@@ -50,7 +51,8 @@ def scene_rows(
         tiling.close_files()
         places = np.concatenate([places for _, places in surveys])
         owners = np.repeat(np.arange(len(blocks)), [len(places) for _, places in surveys])
-        usable = _usable(places, sources, tile, needs_roads=sampling.split in (None, "train"))
+        needs_roads = sampling.split in (None, "train")
+        usable = _usable(places, crossed[owners], sources, tile, needs_roads)
         places, owners = places[usable], owners[usable]
         splits = np.full(len(places), "", object)
         for name, chosen in choose_tiles(
@@ -67,8 +69,10 @@ def scene_rows(
         tiling.close_files()
 
 
-def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDArray, NDArray]:
-    """Return the blocks, and for each its image's number and its coordinate system's."""
+def _all_blocks(
+    sources: list[Source], tile: TileSpec
+) -> tuple[list[Block], NDArray, NDArray, NDArray]:
+    """Return the blocks, and for each: its image, its frame, and whether labels cross the image."""
     blocks, numbers = [], []
     stems = Counter(source.image.stem for source in sources)
     for index, source in enumerate(sources):
@@ -80,13 +84,15 @@ def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDA
             # An image that is placed nowhere has its ground to itself.
             frame = 0 if scene.crs else 2 + index if scene.raster.transform.is_identity else 1
         blocks += made
-        numbers += [(index, frame)] * len(made)
-    scenes, frames = np.transpose(numbers)
-    return blocks, scenes, frames
+        numbers += [(index, frame, runs_across(source.coverage, scene.width, scene.height))] * len(
+            made
+        )
+    scenes, frames, crossed = np.transpose(numbers)
+    return blocks, scenes, frames, crossed > 0
 
 
 def _usable(
-    places: NDArray, sources: list[Source], tile: TileSpec, needs_roads: bool
+    places: NDArray, crossed: NDArray, sources: list[Source], tile: TileSpec, needs_roads: bool
 ) -> NDArray[np.bool_]:
     """Return which places show ground that is labelled, and say how much is not."""
     grid, valid, has_road = places["on_grid"], places["valid"], places["has_road"]
@@ -103,16 +109,21 @@ def _usable(
             "to learn. Check them, and that a mask does not declare its roads as no-data."
         )
     usable = valid & places["labelled"]
-    if (usable & grid & has_road).sum() < MIN_LABELLED_TILES and (valid & has_road & ~usable).any():
-        log.warning("The roads span few whole tiles, so every tile with a road counts as labelled.")
-        usable |= valid & has_road
-    if not usable.any():
-        raise UserError(f"the labels cover no whole tile of {names}. If they do, add --complete.")
+    # A lone road across an image has no hull to speak of, yet its author saw what lies beside it.
+    beside = valid & has_road & crossed & ~usable
+    if (usable & grid & has_road).sum() < MIN_LABELLED_TILES and beside.any():
+        log.warning("The roads cross the imagery but enclose little, so their tiles are all used.")
+        usable |= beside
+    if not (usable & grid).any():
+        raise UserError(
+            f"the roads enclose no whole tile of {names}, and the ground around them may have "
+            "roads that nobody drew. Label more of it or, if it truly has none, add --complete."
+        )
     if (grid & ~valid).any():
         log.info(f"Left out {(grid & ~valid).sum() / grid.sum():.0%} of the ground: no-data.")
     if (grid & valid & ~usable).any():
         log.warning(
             f"Left out {(grid & valid & ~usable).sum() / grid.sum():.0%} of the ground: it lies "
-            "beyond the outermost roads. If it truly has no roads, add --complete."
+            "outside the labelled districts. If it truly has no roads, add --complete."
         )
     return usable

@@ -30,6 +30,9 @@ from navgpt_lite.terminal import log, track
 WEB_MERCATOR = CRS.from_epsg(3857)
 MAX_LATITUDE = 85
 MAX_ZOOM = 24
+DEFAULT_TILES, MAX_TILES = 10_000, 100_000
+MAX_REQUESTS = 1_000_000
+MAX_TILES_ALONG = 2_000_000  # the roads' length in tiles: the choice is made among all of them
 MAX_SCALE_RATIO = 1.5  # between the northernmost and southernmost tile
 SPARE_CELLS = 20  # drawn for each tile wanted, in search of empty ones
 
@@ -41,6 +44,7 @@ def service_rows(
     tile: TileSpec,
     sampling: Sampling,
     max_tiles: int,
+    complete: bool,
 ) -> tuple[TileSpec, Iterator[tuple[str, Row]]]:
     """Download what is needed, and return the tile's form and each tile with its split."""
     located = [_in_lonlat(file, crs) for file in files if file.roads]
@@ -58,8 +62,16 @@ def service_rows(
 
     tree, size = shapely.STRtree(shapely.transform(lines, to_pixels)), tile.size_px
     areas = shapely.transform([area for _, area in located], to_pixels)
-    corners = _choose_corners(tree, shapely.union_all(areas), size, sampling, max_tiles).tolist()
+    coverage = None if complete else shapely.union_all(areas)
+    corners = _choose_corners(tree, coverage, size, sampling, max_tiles).tolist()
     log.info(f"{len(corners):,} tiles at zoom {zoom}, {resolution_m:.3g} m a pixel.")
+    if (
+        requests := len(corners) * len(server.pieces(zoom, XYZ_PX - 1, XYZ_PX - 1, size))
+    ) > MAX_REQUESTS:
+        raise UserError(
+            f"{len(corners):,} tiles of {size} px take up to {requests:,} requests, and the limit "
+            f"is {MAX_REQUESTS:,}. Lower --max-tiles or --tile-size."
+        )
     pieces = [server.pieces(zoom, x, y, size) for x, y in corners]
     server.fetch([piece for group in pieces for piece in group])
 
@@ -101,10 +113,19 @@ def _choose_zoom(lines: NDArray, tile: TileSpec) -> tuple[int, float]:
 
 
 def _choose_corners(
-    tree: shapely.STRtree, coverage: shapely.Geometry, size: int, sampling: Sampling, limit: int
+    tree: shapely.STRtree,
+    coverage: shapely.Geometry | None,
+    size: int,
+    sampling: Sampling,
+    limit: int,
 ) -> NDArray[np.int64]:
     """Return the top-left corners of tiles with roads and, within the labels, without."""
     rng = np.random.default_rng(sampling.seed)
+    if (length := shapely.length(tree.geometries).sum() / size) > MAX_TILES_ALONG:
+        raise UserError(
+            f"the roads are {length:,.0f} tiles long, and the limit is {MAX_TILES_ALONG:,}. "
+            "Give a smaller region, or a coarser --resolution."
+        )
     along = shapely.get_coordinates(shapely.segmentize(tree.geometries, size / 4)) // size
     along = np.unique(along.astype(np.int64), axis=0)
     low, extent = along.min(axis=0), np.ptp(along, axis=0) + 1
@@ -114,7 +135,8 @@ def _choose_corners(
     boxes = shapely.box(*corners.T, *(corners + size).T)
     has_road = np.isin(np.arange(len(boxes)), tree.query(boxes, "intersects")[0])
     usable = is_labelled(boxes, coverage)
-    if (usable & has_road).sum() < MIN_LABELLED_TILES:
+    if (usable & has_road).sum() < MIN_LABELLED_TILES and (has_road & ~usable).any():
+        log.warning("The roads enclose little, so every tile with a road is used.")
         usable |= has_road
     chosen = balance(has_road[usable], limit, sampling.empty_share, rng)
     return corners[usable][np.sort(chosen)]

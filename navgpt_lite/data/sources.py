@@ -143,7 +143,8 @@ class _Located:
             pixels = scene.from_map(points, self.crs) if scene.crs else apply(~scene.scale, points)
             return pixels.round(DECIMALS)
 
-        labelled = shapely.convex_hull(shapely.transform(area, to_scene))
+        districts = shapely.get_parts(shapely.transform(area, to_scene))
+        labelled = shapely.union_all(shapely.convex_hull(districts))
         return from_lines(shapely.transform(near, to_scene)), labelled
 
     def _check(self, scene: Scene) -> None:

@@ -122,7 +122,11 @@ def find_server(images: Paths) -> TileServer | None:
         return None
     url = names[0]
     xyz = "{z}" in url and "{x}" in url and ("{y}" in url or "{-y}" in url)
-    if len(names) > 1 or not url.startswith("http") or not (xyz or "layers=" in url.lower()):
+    try:
+        is_web = urlsplit(url).scheme in ("http", "https")
+    except ValueError:
+        is_web = False
+    if len(names) > 1 or not is_web or not (xyz or "layers=" in url.lower()):
         raise UserError(
             "a service is one http(s) URL, in quotes: XYZ with {z}, {x} and {y}, or WMS with "
             "LAYERS=. Download single images first."

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
+from navgpt_lite.data.coverage import labelled_ground
 from navgpt_lite.data.projection import LONLAT, on_earth, reproject_box
+from navgpt_lite.data.raster import check_name
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads.geometry import Box, from_lines
 from navgpt_lite.roads.tile import Roads
@@ -61,6 +63,7 @@ def read_roads(
     path = Path(path).expanduser()
     if not path.exists():
         raise UserError(f"there is no road file at {path}. Check the path.")
+    check_name(path)
     try:
         with warnings.catch_warnings(action="ignore"):  # about attributes and measures
             layer = _choose_layer(path, layer)
@@ -82,7 +85,7 @@ def read_roads(
     points = shapely.get_coordinates(everything)
     if not np.isfinite(points).all():
         raise UserError(f"{path} holds coordinates that are not numbers. Remove those features.")
-    coverage = shapely.convex_hull(shapely.geometrycollections(everything))
+    coverage = labelled_ground(everything)
     if info["driver"] == "OSM" and info["total_bounds"]:  # ways run on beyond an extract's bounds
         coverage &= shapely.box(*info["total_bounds"])
     plain = geojson and info["crs"] in ("EPSG:4326", "EPSG:4979")
@@ -133,7 +136,9 @@ def _choose_layer(path: Path, layer: str | None) -> str:
 
 def _gdal_path(path: Path) -> str:
     if path.suffix.lower() != ".zip":
-        return str(path.absolute())
+        # pyogrio takes what is before a ! for an archive, unless the path is in GDAL's own form.
+        name = str(path.absolute())
+        return f"/vsisubfile/0,{name}" if "!" in name else name
     with zipfile.ZipFile(path) as archive:  # GDAL does not look into its folders
         shapefiles = [Path(name) for name in archive.namelist() if name.lower().endswith(".shp")]
     folder = next((file.parent for file in shapefiles if not file.name.startswith(".")), Path())

@@ -10,9 +10,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from navgpt_lite.errors import UserError
+
 Road = NDArray[np.float64]  # (vertices, 2), at least two vertices
 Roads = list[Road]
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
+
+MIN_TILE_PX, MAX_TILE_PX = 16, 4096
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,18 @@ class TileSpec:
         for name in ("bands", "value_range"):  # JSON hands tuples back as lists
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(getattr(self, name)))
+        # Checked here, so that a flag, a dataset and a stranger's adapter all meet the same limits.
+        if self.size_px not in range(MIN_TILE_PX, MAX_TILE_PX + 1):
+            raise UserError(
+                f"a tile's side is from {MIN_TILE_PX} to {MAX_TILE_PX} px, not {self.size_px!r}. "
+                "Build with another --tile-size."
+            )
+        if self.resolution_m is not None and not 0 < self.resolution_m < np.inf:
+            raise UserError(f"--resolution is metres above 0, not {self.resolution_m}.")
+        if self.bands is not None and not (len(self.bands) in (1, 3) and min(self.bands) >= 1):
+            raise UserError(
+                f"--bands is three band numbers from 1, or one for grey, not {self.bands}."
+            )
 
 
 @dataclass(frozen=True)

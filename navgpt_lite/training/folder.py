@@ -115,7 +115,7 @@ def _read_record(output: Path) -> dict[str, Any] | None:
         return None
     try:
         record = json.loads(path.read_bytes())
-    except ValueError:
+    except (ValueError, RecursionError):
         record = None
     check_format(record, path)
     if not {"recipe", "finished"} <= record.keys():
