@@ -1,0 +1,1 @@
+"""The parts of tools/benchmark.py. Each has `measure(workload, race)`, which returns figures."""

@@ -1,0 +1,159 @@
+"""Writing captions under the grammar, from features: this package against `generate`.
+
+An untrained model gives every tile much the same answer. So while they are timed, all rivals
+compute each choice in full and are then steered to the true caption, which gives answers the
+lengths that a trained model's have. Whether they choose alike is checked apart, unsteered.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from benchmarks.race import Figures, Race, Rival, Work, apart, speedups
+from benchmarks.stock import StockModel
+from benchmarks.workload import Workload
+from navgpt_lite.inference.scene import BATCH_TILES
+from navgpt_lite.model.device import autocast
+from navgpt_lite.model.grammar import PIECE_END, Answer, Grammar
+from navgpt_lite.model.head import Features
+
+Script = list[int]  # the tokens that an answer is steered to begin with
+
+TILES_PER_TRAINED = 2
+CHECKED_TILES, CHECKED_TOKENS = 8, 64
+
+
+@dataclass(frozen=True)
+class Switches:
+    attention: str = "sdpa"
+    batch_tiles: int = BATCH_TILES
+    merge_lora: bool = False
+    cache: str = "dynamic"
+
+
+TUNED = {"cpu": Switches(merge_lora=True), "cuda": Switches(cache="static")}
+
+
+class Steered(Answer):
+    def __init__(self, scripts: Iterator[Script], grammar: Grammar, max_tokens: int) -> None:
+        super().__init__(grammar, max_tokens)
+        self.script = next(scripts)
+
+    def choose(self, logits: NDArray[np.float32]) -> None:
+        if len(self.tokens) < len(self.script):
+            logits[self.allowed.index(self.script[len(self.tokens)])] = logits.max() + 1
+        super().choose(logits)
+
+
+def measure(workload: Workload, race: Race) -> Figures:
+    baselines = {
+        "default": Switches(),
+        "tuned": TUNED["cuda" if torch.cuda.is_available() else "cpu"],
+    }
+    apart(_encode, workload)
+    rivals: dict[str, Rival] = {
+        name: partial(stock, workload, switches) for name, switches in baselines.items()
+    }
+    figures, captions = race(rivals | {"ours": partial(ours, workload)})
+    if not captions["ours"] == captions["tuned"] == captions["default"]:
+        raise RuntimeError("the rivals were steered to the same captions, but wrote others")
+    plain, own = apart(_unsteered, workload)
+    return {
+        "tiles": len(captions["ours"]),
+        "rivals": figures,
+        **speedups(figures),
+        "answers_checked": len(plain),
+        "answers_equal": sum(a == b for a, b in zip(plain, own, strict=True)),
+    }
+
+
+def ours(workload: Workload, steered: bool = True) -> Work:
+    model, features, scripts = _inputs(workload, steered)
+
+    def work() -> list[str]:
+        with patch("navgpt_lite.model.digits.Answer", partial(Steered, iter(scripts))):
+            batches = _batches(features, BATCH_TILES)
+            return [drawing.caption for batch in batches for drawing in model.decode(batch)]
+
+    return work
+
+
+def stock(workload: Workload, switches: Switches, steered: bool = True) -> Work:
+    model, features, scripts = _inputs(workload, steered)
+    grammar, stop, max_tokens = model.head.grammar, model.head.stop, model.recipe.max_tokens
+    rival = StockModel(model, switches.attention).eval()
+    if switches.merge_lora and model.recipe.lora_rank:
+        rival.lm = rival.lm.merge_and_unload()
+
+    @torch.no_grad()
+    def work() -> list[str]:
+        captions, waiting = [], iter(scripts)
+        for batch in _batches(features, switches.batch_tiles):
+            with autocast(rival.device, rival.dtype):
+                prefix = rival.prefix(batch)
+                answers = [Steered(waiting, grammar, max_tokens) for _ in prefix]
+                rival.lm.generate(
+                    inputs_embeds=prefix,
+                    attention_mask=prefix.new_ones(prefix.shape[:2], dtype=torch.long),
+                    logits_processor=[_constraint(answers, stop)],
+                    max_new_tokens=max_tokens,
+                    do_sample=False,
+                    eos_token_id=stop,
+                    pad_token_id=stop,
+                    cache_implementation=switches.cache,
+                )
+            captions += [answer.drawing().caption for answer in answers]
+        return captions
+
+    return work
+
+
+def _constraint(answers: list[Steered], stop: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return a logits processor that leaves each row the best token that the grammar allows."""
+
+    def process(written: Tensor, scores: Tensor) -> Tensor:
+        place, tokens = written.shape[1], []
+        for answer, row in zip(answers, scores.cpu().numpy(), strict=True):
+            if answer.allowed and len(answer.tokens) == place:
+                answer.choose(row[answer.allowed])
+            tokens.append([answer.tokens[place] if place < len(answer.tokens) else stop])
+        return scores.scatter_(1, written.new_tensor(tokens), torch.inf)
+
+    return process
+
+
+def _encode(workload: Workload) -> None:
+    model = workload.digits_model()
+    tiles = workload.sample(TILES_PER_TRAINED * workload.tiles).split("train")
+    features = model.encoder([tiles.image(i) for i in range(len(tiles))], model.reads)
+    torch.save(features, workload.root / "features.pt")
+
+
+def _inputs(workload: Workload, steered: bool) -> tuple[Any, Features, list[Script]]:
+    model: Any = workload.digits_model()
+    features = torch.load(workload.root / "features.pt")
+    captions = workload.sample(TILES_PER_TRAINED * workload.tiles).split("train").captions
+    if not steered:
+        # Only the number of roads is given, or every answer might be that there are none.
+        captions = [PIECE_END.split(caption)[0] for caption in captions[:CHECKED_TILES]]
+        features = next(_batches(features, CHECKED_TILES))
+        model.recipe = model.recipe.model_copy(update={"max_tokens": CHECKED_TOKENS})
+    return model, features, [model.head.grammar.encode(caption) for caption in captions]
+
+
+def _unsteered(workload: Workload) -> tuple[list[str], list[str]]:
+    """Return plain greedy answers and ours, in float32: in 16 bits, rounding breaks near ties."""
+    with patch("navgpt_lite.model.device.pick_dtype", lambda device: torch.float32):
+        return stock(workload, Switches(), steered=False)(), ours(workload, steered=False)()
+
+
+def _batches(features: Features, size: int) -> Iterator[Features]:
+    for parts in zip(*(values.split(size) for values in features.values()), strict=True):
+        yield dict(zip(features, parts, strict=True))

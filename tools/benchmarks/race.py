@@ -1,0 +1,79 @@
+"""Timing rivals in turn, each run in a new process so that none inherits a warm cache or a peak."""
+
+import multiprocessing
+import os
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, TypeVar
+
+import torch
+
+from navgpt_lite.terminal import log
+from navgpt_lite.training.memory import GIB
+
+T = TypeVar("T")
+Figures = dict[str, Any]
+Work = Callable[[], Any]
+Rival = Callable[[], Work]  # loads what it needs, which is not timed, and returns what is
+
+
+@dataclass(frozen=True)
+class Race:
+    rounds: int
+    cpu_time: bool = False
+
+    def __call__(self, rivals: dict[str, Rival]) -> tuple[dict[str, Figures], dict[str, Any]]:
+        """Return each rival's figures, and what its last run returned."""
+        runs: dict[str, list[tuple[float, float]]] = {name: [] for name in rivals}
+        results = {}
+        for _ in range(self.rounds):
+            for name, rival in rivals.items():
+                seconds, peak_bytes, results[name] = apart(self._run, rival)
+                runs[name].append((seconds, peak_bytes))
+                log.info(f"  {name}: {seconds:.2f} s")
+        return {name: _summary(*zip(*runs[name], strict=True)) for name in rivals}, results
+
+    def _run(self, rival: Rival) -> tuple[float, float, Any]:
+        work = rival()
+        start = self._now()
+        result = work()
+        return self._now() - start, _peak_bytes(), result
+
+    def _now(self) -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return sum(os.times()[:4]) if self.cpu_time else time.perf_counter()
+
+
+def apart(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` in a new process, forked from one that has only imported the libraries."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "benchmarks.preload"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def speedups(figures: dict[str, Figures], ours: str = "ours") -> Figures:
+    return {
+        f"speedup_over_{name}": figures[name]["seconds"] / figures[ours]["seconds"]
+        for name in ("default", "tuned")
+    }
+
+
+def _peak_bytes() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_reserved()
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _summary(seconds: tuple[float, ...], peak_bytes: tuple[float, ...]) -> Figures:
+    return {
+        "seconds": median(seconds),
+        "fastest": min(seconds),
+        "slowest": max(seconds),
+        "peak_gib": median(peak_bytes) / GIB,
+    }

@@ -1,0 +1,83 @@
+"""The digits model as a competent user would write it on transformers and peft."""
+
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from navgpt_lite.model.language import LORA_SCALE
+from navgpt_lite.model.road_model import RoadModel
+from navgpt_lite.model.weights import quietly
+from navgpt_lite.roads.tile import Pixels
+
+IGNORED = -100
+
+
+class StockModel(nn.Module):
+    """Has the weights, layers and precision of `ours`, and shares its stock image encoder."""
+
+    def __init__(self, ours: RoadModel, attention: str, answer_logits_only: bool = False) -> None:
+        super().__init__()
+        head: Any = ours.head
+        self.encoder, self.reads, self.projection = ours.encoder, ours.reads, head.projection
+        self.prompt, self.grid, self.prefix_tokens = head.prompt, head.grid, head.prefix_tokens
+        self.device, self.dtype = ours.device, ours.dtype
+        self.answer_logits_only = answer_logits_only
+
+        recipe, config = ours.recipe, ours.lm.config
+        folder = ours.lm.repo.folder
+        lora = {name: w for name, w in ours.lm.model.named_parameters() if ".lora_" in name}
+        del ours.lm  # so that its weights are no part of this model's peak memory
+        torch.cuda.empty_cache()
+        four_bit = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=self.dtype,
+        )
+        with quietly():
+            self.lm: Any = AutoModelForCausalLM.from_pretrained(
+                folder,
+                num_hidden_layers=config.num_hidden_layers,
+                dtype=self.dtype,
+                device_map=self.device,
+                attn_implementation=attention,
+                quantization_config=four_bit if recipe.four_bit else None,
+            ).requires_grad_(False)
+        if rank := recipe.lora_rank:
+            options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+            self.lm = peft.get_peft_model(
+                self.lm, peft.LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, **options)
+            )
+            self.lm.get_base_model().load_state_dict(lora, strict=False)
+
+    def prefix(self, features: dict[str, Tensor]) -> Tensor:
+        seen = features[self.reads[0]].float()
+        if seen.ndim == 4:
+            pooled = functional.adaptive_avg_pool2d(seen.permute(0, 3, 1, 2), self.grid)
+            seen = pooled.flatten(2).transpose(1, 2)
+        prompt = self.lm.get_input_embeddings()(torch.tensor(self.prompt, device=self.device))
+        return torch.cat(
+            [self.projection(seen).to(self.dtype), prompt.expand(len(seen), -1, -1)], 1
+        )
+
+    def forward(
+        self, images: list[Pixels], labels: Tensor, num_items_in_batch: Any = None, **_: Any
+    ) -> dict[str, Tensor]:
+        """Return the loss of answers that are padded on the right, and so need no mask."""
+        answers = self.lm.get_input_embeddings()(labels.clamp(min=0))
+        embeds = torch.cat([self.prefix(self.encoder(images, self.reads)), answers], 1)[:, :-1]
+        targets = functional.pad(labels, (self.prefix_tokens - 1, 0), value=IGNORED)
+        kept = targets != IGNORED
+        output = self.lm(
+            inputs_embeds=embeds,
+            labels=targets,
+            shift_labels=targets[kept] if self.answer_logits_only else targets,
+            logits_to_keep=kept if self.answer_logits_only else 0,
+            num_items_in_batch=num_items_in_batch,
+            use_cache=False,
+        )
+        return {"loss": output.loss}
