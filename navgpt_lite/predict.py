@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from navgpt_lite.cli import run_command
-from navgpt_lite.errors import UserError
+from navgpt_lite.errors import UserError, printable
 
 OVERLAY_SUFFIX = ".overlay.png"
 
@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> None:
                 )
             found = map_scene(model, scene)
             answer = found.caption or (NO_ROADS if presence_only else found.summary())
-            print(answer if len(jobs) == 1 else f"{job.image.name}: {answer}", flush=True)
+            print(
+                answer if len(jobs) == 1 else f"{printable(job.image.name)}: {answer}", flush=True
+            )
             if presence_only:
                 continue
             layers.append(found.layer)
@@ -120,10 +122,13 @@ def plan(paths: list[str], out: str | None) -> list[Job]:
     )
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"{nearest} is not a folder that you can write in. Choose another --out.")
-    # The file that the user named may be replaced; one whose name is ours only if we wrote it.
+    # Even the file that --out names may be the labels that the model was trained on.
     for path in (path for job in jobs for path in (job.roads, job.overlay)):
-        if path and path != target and path.exists() and not export.is_ours(path):
-            raise UserError(f"{path} exists, and predict did not write it. Choose another --out.")
+        if path and path.exists() and not export.is_ours(path):
+            raise UserError(
+                f"{path} exists, and nothing shows that predict wrote it. "
+                "Choose another --out, or remove it."
+            )
     return jobs
 
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -10,11 +11,12 @@ from painted import Tracer, lines, paint, street_grid
 from PIL import Image
 
 from navgpt_lite.cli import main
-from navgpt_lite.data.vectors import read_pixel_csv, read_roads
+from navgpt_lite.data.vectors import gdal_path, read_pixel_csv, read_roads
 from navgpt_lite.inference.scene import BATCH_TILES, map_roads
-from navgpt_lite.roads.captions import parse_caption
+from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, parse_caption, write_caption
 from navgpt_lite.roads.geometry import degrees, split_at_junctions
 from navgpt_lite.roads.scores import score_roads
+from navgpt_lite.roads.tile import Drawing
 
 CROSS = street_grid(200, 200)
 TILE_ROAD = lines([(0, 40), (128, 40)])
@@ -63,6 +65,15 @@ def test_a_model_that_never_finishes_is_reported(caplog):
     assert "ran out of tokens" in caplog.text
 
 
+@pytest.mark.parametrize(("begun", "caption"), [(TILE_ROAD, "Found 1 road"), ([], "No roads")])
+def test_a_cut_answer_is_kept_and_reported_when_its_parts_find_nothing(caplog, begun, caption):
+    cut = Drawing(write_caption(begun) if begun else ROAD_FOUND, begun, [0.8] * len(begun), False)
+    answers, tracer = iter([[cut], [Drawing(NO_ROADS, [], [])] * 4]), Tracer()
+    tracer.draw = lambda images: next(answers)
+    assert map_roads(tracer, paint(TILE_ROAD, 128, 128)).caption.startswith(caption)
+    assert "ran out of tokens" in caplog.text
+
+
 def test_no_data_is_skipped_and_holds_no_road():
     image, tracer = paint(lines([(0, 60), (640, 60)]), 640, 128), Tracer()
     image[:, 200:] = 255  # which the tracer takes for road
@@ -92,14 +103,15 @@ def test_a_single_tile_prints_its_caption_and_writes_the_same_roads(predict, tmp
     assert Image.open("Route à faire.overlay.png").size == (128, 128)
 
 
-@pytest.mark.parametrize("name", ["roads.geojson", "roads.gpkg"])
+@pytest.mark.parametrize("name", ["roads.geojson", "roads.gpkg", "new!roads.gpkg"])
 def test_georeferenced_roads_are_in_degrees_with_lengths_in_metres(predict, name):
     write_geotiff("utm.tif")
     assert predict("utm.tif", "--out", name)[:2] == (0, "4 roads, 0.40 km\n")
     written = read_roads(name)
     assert written.crs.to_epsg() == 4326
     assert degrees(written.roads).most_common(1) == [(pytest.approx((3, 45.15348), abs=2e-5), 4)]
-    assert pyogrio.raw.read(name, columns=["length_m"])[3][0] == pytest.approx([100] * 4, abs=2)
+    lengths = pyogrio.raw.read(gdal_path(Path(name)), columns=["length_m"])[3][0]
+    assert lengths == pytest.approx([100] * 4, abs=2)
 
 
 def test_graphml_routes_both_ways_and_holds_text_as_osmnx_requires(predict):
@@ -127,7 +139,7 @@ def test_one_csv_holds_every_image_in_its_own_pixels(predict, tmp_path):
 @pytest.mark.parametrize("suffix", [".geojson", ".gpkg", ".graphml", ".csv", ".png", ".jpg"])
 def test_a_scene_with_no_roads_is_written_in_every_format(predict, tmp_path, suffix):
     Image.fromarray(paint([], 200, 130)).save("field.png")
-    for _ in range(2):
+    for _ in range(1 if suffix == ".csv" else 2):
         assert predict("field.png", "--out", f"roads{suffix}")[:2] == (0, "0 roads, 0 px\n")
     assert (tmp_path / f"roads{suffix}").stat().st_size
 
@@ -156,7 +168,9 @@ def test_a_presence_model_gives_a_caption_and_explains_the_missing_file(predict,
         ("tile.png scene.geojson --out out", "not an image"),
         ("scene.png --out roads.shp", "names no format"),
         ("scene.png --out scene.png", "image being mapped"),
-        ("scene.png --out .", "predict did not write it"),
+        ("scene.png --out .", "nothing shows that predict wrote it"),
+        ("scene.png --out scene.geojson", "nothing shows"),
+        ("scene.png --out scene.jpg", "nothing shows"),
         ("scene.png --out city.gpkg", "other layers"),
         ("scene.png --out tile.png/out", "not a folder"),
         ("scene.png tile.png --out roads.gpkg", "Give --out a folder"),

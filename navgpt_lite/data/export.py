@@ -1,7 +1,9 @@
 """Writing mapped roads: GeoJSON, GeoPackage, GraphML, SpaceNet's CSV and pictures."""
 
 import csv
+import io
 import json
+import mmap
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from navgpt_lite.atomic import replacing
 from navgpt_lite.data.imagery import EARTH_CENTRED, Scene
 from navgpt_lite.data.pairing import SPACENET_CHIP
 from navgpt_lite.data.projection import LONLAT
+from navgpt_lite.data.vectors import gdal_path
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads.geometry import degrees, ends, length, to_lines, to_segments
 from navgpt_lite.roads.tile import Roads
@@ -28,8 +31,7 @@ from navgpt_lite.roads.tile import Roads
 ROAD_SUFFIXES = (".geojson", ".json", ".gpkg", ".graphml", ".csv")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 LAYER = "roads"
-GENERATOR = "navgpt_lite predict"  # near the start of each GeoJSON and PNG
-HEADER_BYTES = 256
+GENERATOR = "navgpt_lite predict"  # in each file that has room for a signature
 PIXEL_DECIMALS = 2
 DEGREE_DECIMALS = 8  # about a millimetre
 
@@ -123,9 +125,11 @@ def check_target(path: Path, inputs: Iterable[Path]) -> None:
 
 
 def is_ours(path: Path) -> bool:
-    """Tell whether a GeoJSON or PNG file is the output of an earlier run."""
-    with path.open("rb") as file:
-        return GENERATOR.encode() in file.read(HEADER_BYTES)
+    """Tell whether a file is empty, or the output of an earlier run. A CSV cannot show that."""
+    if not path.stat().st_size:
+        return True
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(GENERATOR.encode()) >= 0
 
 
 def write_roads(layers: Sequence[RoadLayer], path: Path) -> None:
@@ -146,7 +150,7 @@ def write_picture(picture: Image.Image, path: Path) -> None:
     signature = PngInfo()
     signature.add_text("Software", GENERATOR)
     with replacing(path) as draft:
-        picture.save(draft, pnginfo=signature, compress_level=1, quality=90)
+        picture.save(draft, pnginfo=signature, comment=GENERATOR, compress_level=1, quality=90)
 
 
 def _write_csv(layers: Sequence[RoadLayer], path: Path) -> None:
@@ -162,6 +166,7 @@ def _write_csv(layers: Sequence[RoadLayer], path: Path) -> None:
 
 def _write_graphml(layer: RoadLayer, path: Path) -> None:
     graph = as_graph(layer)
+    graph.graph["created_with"] = GENERATOR
     # osmnx cannot load a file with typed attributes: it expects text, and converts that itself.
     for *_, values in [(graph.graph,), *graph.nodes(data=True), *graph.edges(data=True)]:
         values.update({name: str(value) for name, value in values.items()})
@@ -169,10 +174,11 @@ def _write_graphml(layer: RoadLayer, path: Path) -> None:
 
 
 def _write_geopackage(layer: RoadLayer, path: Path) -> None:
+    file = io.BytesIO()  # given a path, pyogrio would take what is before a ! for an archive
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'crs' was not provided")  # pixels have none
         pyogrio.raw.write(
-            path,
+            file,
             shapely.to_wkb(to_lines(layer.coordinates)),
             [np.array(values, float) for values in layer.fields.values()],
             list(layer.fields),
@@ -180,12 +186,14 @@ def _write_geopackage(layer: RoadLayer, path: Path) -> None:
             driver="GPKG",
             geometry_type="LineString",
             crs=None if layer.lonlat is None else "EPSG:4326",
+            dataset_metadata={"generator": GENERATOR},
         )
+    path.write_bytes(file.getvalue())
 
 
 def _layers(path: Path) -> set[str]:
     try:
-        return {name for name, _ in pyogrio.list_layers(path)}
+        return {name for name, _ in pyogrio.list_layers(gdal_path(path))}
     except DataSourceError:
         return set()
 

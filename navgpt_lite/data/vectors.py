@@ -67,7 +67,7 @@ def read_roads(
     try:
         with warnings.catch_warnings(action="ignore"):  # about attributes and measures
             layer = _choose_layer(path, layer)
-            info = pyogrio.read_info(_gdal_path(path), layer=layer)
+            info = pyogrio.read_info(gdal_path(path), layer=layer)
             crs = CRS.from_user_input(info["crs"]) if info["crs"] else None
             geojson = info["driver"] == "GeoJSON"  # a box would hide its broken features
             box = reproject_box(near, LONLAT, crs) if near and crs and not geojson else None
@@ -119,7 +119,7 @@ def read_pixel_csv(path: Path) -> dict[str, Roads]:
 
 
 def _choose_layer(path: Path, layer: str | None) -> str:
-    kinds = {name: kind or "" for name, kind in pyogrio.list_layers(_gdal_path(path))}
+    kinds = {name: kind or "" for name, kind in pyogrio.list_layers(gdal_path(path))}
     if layer in kinds:
         return str(layer)
     lines = [name for name, kind in kinds.items() if "Line" in kind or "Unknown" in kind]
@@ -134,7 +134,7 @@ def _choose_layer(path: Path, layer: str | None) -> str:
     raise UserError(f"{path} {fault}. Choose one with --layer: {names}.")
 
 
-def _gdal_path(path: Path) -> str:
+def gdal_path(path: Path) -> str:
     if path.suffix.lower() != ".zip":
         # pyogrio takes what is before a ! for an archive, unless the path is in GDAL's own form.
         name = str(path.absolute())
@@ -149,7 +149,7 @@ def _read_filtered(path: Path, layer: str, box: Box | None, where: str) -> NDArr
     try:
         return _read_lines(path, layer, box, where)
     except (ValueError, DataLayerError):
-        fields = ", ".join(pyogrio.read_info(_gdal_path(path), layer=layer)["fields"]) or "none"
+        fields = ", ".join(pyogrio.read_info(gdal_path(path), layer=layer)["fields"]) or "none"
         raise UserError(
             f"{path} cannot be filtered by {where!r}. Write SQL such as \"highway = 'primary'\" "
             f"on its fields: {fields}."
@@ -161,7 +161,7 @@ def _read_lines(
 ) -> NDArray[np.object_]:
     options: dict[str, object] = {"where": where} if where else {"columns": []}
     _, _, wkb, _ = pyogrio.raw.read(
-        _gdal_path(path), layer=layer, bbox=box, force_2d=True, **options
+        gdal_path(path), layer=layer, bbox=box, force_2d=True, **options
     )
     if wkb is None:
         raise UserError(f"layer {layer} of {path} is a table with no geometry. Give road lines.")

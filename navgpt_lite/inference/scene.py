@@ -43,14 +43,15 @@ def map_scene(drawer: Drawer, scene: Scene) -> RoadMap:
     views, captions, unfinished = [], set(), 0
     for answer in _answers(drawer, scene, track(windows, "Mapping tiles"), MOST_DIVISIONS):
         views.append(_as_view(answer))
-        unfinished += not answer.drawing.complete
-        if answer.drawing.caption == ROAD_FOUND:
+        if not answer.drawing.complete:
+            unfinished += 1
+        elif answer.drawing.caption == ROAD_FOUND:
             return RoadMap(scene, [], [], ROAD_FOUND)  # all that a presence model can say
-        if answer.valid.all() and answer.window == (0, 0, size_px, size_px):
+        elif answer.valid.all() and answer.window == (0, 0, size_px, size_px):
             captions.add(answer.drawing.caption)
     if unfinished:
         log.warning(
-            f"The model ran out of tokens on {unfinished:,} small parts of {scene.name}, so roads "
+            f"The model ran out of tokens on {unfinished:,} part(s) of {scene.name}, so roads "
             "may be missing there. Train it for longer, or with a higher model.max_tokens."
         )
     if len(windows) > 1:
@@ -81,13 +82,13 @@ def _answers(
     with_ground = ((window, pixels, valid) for window, pixels, valid in read if valid.any())
     while batch := list(islice(with_ground, BATCH_TILES)):
         drawings = drawer.draw([_as_tile(pixels, drawer.tile.size_px) for _, pixels, _ in batch])
-        parts = []
         for (window, _, valid), drawing in zip(batch, drawings, strict=True):
-            if drawing.complete or not divisions:
-                yield _Answer(window, drawing, valid)
-            else:
-                parts += _quarters(window)
-        yield from _answers(drawer, scene, parts, divisions - 1)
+            parts = []
+            if divisions and not drawing.complete:
+                parts = list(_answers(drawer, scene, _quarters(window), divisions - 1))
+            # Parts that find nothing do not outweigh the roads that the whole had begun.
+            found = any(part.drawing.roads for part in parts)
+            yield from parts if found else [_Answer(window, drawing, valid)]
 
 
 def _quarters(window: Window) -> list[Window]:
