@@ -1,0 +1,54 @@
+"""The shape of the package, read from its import statements."""
+
+import ast
+import configparser
+import re
+import sys
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+GDAL, TORCH = {"rasterio", "pyogrio"}, {"torch", "transformers"}
+BASE = {"atomic", "cache_folder", "errors", "recipe", "recipe_file", "terminal"}
+# Each layer, the layers that it may use, and the libraries that it may not.
+LAYERS = {
+    "roads": (set(), GDAL | TORCH),
+    "data": ({"roads"}, TORCH),
+    "model": ({"roads"}, GDAL),
+    "inference": ({"roads", "data", "model"}, set()),
+    "training": ({"roads", "data", "model", "inference"}, GDAL),
+}
+TOKENIZER_NEEDS = {"protobuf", "sentencepiece"}  # imported by transformers, for Vicuna
+
+
+def imports(folder):
+    """Yield each imported name, split at its dots, wherever in a file it is imported."""
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from (f"{prefix}{alias.name}".split(".") for alias in node.names)
+
+
+def plain(name):
+    return re.match(r"[\w-]+", name)[0].lower().replace("-", "_")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    below, barred = LAYERS[layer]
+    names = list(imports(ROOT / "navgpt_lite" / layer))
+    assert {name[1] for name in names if name[0] == "navgpt_lite"} <= {layer, *below, *BASE}
+    assert not {name[0] for name in names} & barred
+
+
+def test_the_declared_dependencies_are_the_imported_ones():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    declared = set(map(plain, setup["options"]["install_requires"].split()))
+    modules = {name[0] for name in imports(ROOT / "navgpt_lite")} - {"navgpt_lite"}
+    providers = packages_distributions()
+    used = {plain(providers[module][0]) for module in modules - sys.stdlib_module_names}
+    assert used == declared - TOKENIZER_NEEDS
