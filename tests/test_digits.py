@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from navgpt_lite.model import device, digits
+from navgpt_lite.model import device, token_loss
 from navgpt_lite.model.digits import DigitsHead
 from navgpt_lite.model.grammar import Answer
 from navgpt_lite.model.head import FeatureShape
@@ -63,7 +63,7 @@ def overfit(tiny):
 def test_loss_and_gradient_are_the_stock_models_on_the_answer(
     tiny, monkeypatch, shape, image_tokens
 ):
-    monkeypatch.setattr(digits, "LOSS_CHUNK_TOKENS", 50)
+    monkeypatch.setattr(token_loss, "BLOCK_WORDS", 50)
     lm, head = build(tiny, shape)
     batch, examples, expected = features(3), teach(head, CAPTIONS), 0
     assert [name for name, _ in head.named_parameters()] == ["projection.weight", "projection.bias"]

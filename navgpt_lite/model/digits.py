@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from navgpt_lite.model.grammar import Answer, Grammar
 from navgpt_lite.model.head import Features, FeatureShape, Head
+from navgpt_lite.model.token_loss import token_loss
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import NO_ROADS, presence_caption, write_caption
 from navgpt_lite.roads.tile import Drawing, Roads
@@ -29,7 +30,6 @@ QUESTIONS = {
 }
 POOLED_GRID = 6  # a plain ViT gives about as many image tokens as a Q-Former's 32
 MIN_ROAD_TOKENS = 8  # four numbers and the marks after each
-LOSS_CHUNK_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class DigitsHead(Head[DigitsExample]):
         ends = zip(accumulate(lengths), examples, strict=True)
         places = [place for end, one in ends for place in range(end - one.tokens, end)]
         targets = self._ids([token for one in examples for token in one.answer])
-        return _cross_entropy(hidden[self._ids(places)], lm.output_weight, targets)
+        return token_loss(hidden[self._ids(places)], lm.output_weight, targets)
 
     @torch.no_grad()
     def decode(self, lm: "LanguageModel", features: Features, max_tokens: int) -> list[Drawing]:
@@ -113,21 +113,3 @@ class DigitsHead(Head[DigitsExample]):
 
     def _ids(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(ids, dtype=torch.long, device=self.projection.weight.device)
-
-
-def _cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """Return the summed loss under a frozen output layer, holding few tokens' logits at a time.
-
-    Each chunk's gradient is taken at once, so no logits are kept for the backward pass.
-    """
-    loss, slopes = hidden.new_zeros((), dtype=torch.float32), []
-    chunks = hidden.detach().split(LOSS_CHUNK_TOKENS), targets.split(LOSS_CHUNK_TOKENS)
-    for chunk, wanted in zip(*chunks, strict=True):
-        chunk.requires_grad_(hidden.requires_grad)
-        logits = functional.linear(chunk.to(weight.dtype), weight).float()
-        part = functional.cross_entropy(logits, wanted, reduction="sum")
-        loss += part.detach()
-        if part.requires_grad:
-            slopes += torch.autograd.grad(part, chunk)
-    # Worth zero, with the loss's gradient.
-    return loss + ((hidden - hidden.detach()) * torch.cat(slopes)).sum() if slopes else loss

@@ -6,15 +6,14 @@ import psutil
 import torch
 from torch import nn
 
-from navgpt_lite.model.digits import LOSS_CHUNK_TOKENS
 from navgpt_lite.model.encoder import Encoder
 from navgpt_lite.model.road_model import RoadModel
+from navgpt_lite.model.token_loss import TOKEN_BYTES
 
 GIB = 2**30
 MAX_MICRO_TOKENS = 8192  # larger micro-batches are no faster
 NF4_BYTES = 0.516  # four bits, and a double-quantized scale for each block
 TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
-LOGIT_BYTES = 12  # fp32 log-probabilities and two gradients
 POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
 QFORMER_TILE_BYTES = 30_000_000  # when it is trained, in fp32
 USABLE_SHARE = 0.9  # of a limit; the rest is for the allocator's fragments
@@ -45,8 +44,6 @@ def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: 
     Activations are recomputed only if the longest tile does not fit otherwise.
     """
     fixed = RUNTIME_BYTES[model.device.type] + _weight_bytes(model)
-    if model.recipe.head == "digits":
-        fixed += LOSS_CHUNK_TOKENS * LOGIT_BYTES * model.lm.config.vocab_size
     room = USABLE_SHARE * limit_bytes - fixed
     recompute = longest * _token_bytes(model, recompute=False) > room
     per_token = _token_bytes(model, recompute)
@@ -85,6 +82,5 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     kept = layers * size * width + min(layers, 1) * layer if recompute else layers * layer
     if model.recipe.train_qformer:
         kept += QFORMER_TILE_BYTES / model.head.prefix_tokens
-    if model.recipe.head == "pointer":
-        kept += POINTER_BYTES
+    kept += POINTER_BYTES if model.recipe.head == "pointer" else TOKEN_BYTES
     return kept + layer  # the gradients of the layer that is being passed through
