@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.model.folding import folding_lora
 from navgpt_lite.model.language import load_language_model
 from navgpt_lite.model.prompts import VICUNA_SYSTEM
 from navgpt_lite.recipe import ModelRecipe
@@ -147,3 +148,25 @@ def test_a_file_that_was_cut_short_is_refused(copy, pattern):
 def test_more_layers_than_there_are_is_refused(tiny):
     with pytest.raises(UserError, match=r"model\.lm_layers is 3"):
         load(tiny.vicuna, lm_layers=3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "four_bit", "folded"),
+    [(torch.float32, False, True), (torch.bfloat16, False, True), (torch.float32, True, False)],
+)
+def test_folding_lora_changes_only_rounding_and_is_undone(tiny, dtype, four_bit, folded):
+    if dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("avx512_bf16"):
+        pytest.skip("bf16 is used only on a CPU that has it")
+    lm, embeds = load(tiny.vicuna, four_bit=four_bit, lora_rank=2), noise(1, 6, 64)
+    lm = lm if four_bit else lm.to(dtype)
+    with torch.no_grad():
+        untuned = lm.stream()(embeds)
+        for name, weight in lm.named_parameters():
+            if "lora_B" in name:
+                weight.copy_(noise(*weight.shape) / 4)
+        tuned, before = lm.stream()(embeds), {k: w.clone() for k, w in lm.state_dict().items()}
+        with folding_lora(lm):
+            assert any("lora" in name for name in lm.state_dict()) != folded
+            error = (lm.stream()(embeds) - tuned).norm()
+    assert error < 0.05 * (tuned - untuned).norm()
+    torch.testing.assert_close(lm.state_dict(), before, rtol=0, atol=0)

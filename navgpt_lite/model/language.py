@@ -43,15 +43,15 @@ def _packed_attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attend within each packed sample. One masked product would cost the square of them all."""
-    if lengths is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    spans = pairwise(accumulate(lengths, initial=0))
-    masks = [None if mask is None else mask[..., a:b, a:b] for a, b in spans]
-    # On a CPU, attention's backward pass is several times slower in bf16 than in float32.
+    # On a CPU, attention's backward pass and its decoding steps are several times slower in bf16.
     dtype = torch.float32 if value.is_cpu else value.dtype
-    parts = (part.to(dtype).split(lengths, 2) for part in (query, key, value))
+    parts = [part.to(dtype) for part in (query, key, value)]
+    samples: Any = [(*parts, mask)]
+    if lengths is not None:
+        spans = pairwise(accumulate(lengths, initial=0))
+        masks = [None if mask is None else mask[..., a:b, a:b] for a, b in spans]
+        samples = zip(*(part.split(lengths, 2) for part in parts), masks, strict=True)
     with torch.autocast(value.device.type, enabled=False):
-        samples = zip(*parts, masks, strict=True)
         seen = [sdpa_attention_forward(module, *sample, **options)[0] for sample in samples]
     return torch.cat(seen, 1).to(value.dtype), None
 
@@ -176,7 +176,7 @@ def load_language_model(
             # gradient passes through it again.
             module.support_avx512bf16_for_cpu = False
     if recipe.lora_rank and config.num_hidden_layers:
-        _attach_lora(model, recipe.lora_rank)
+        _attach_lora(model.base_model, recipe.lora_rank)
     return LanguageModel(model, prompter, repo).eval()
 
 
@@ -205,14 +205,15 @@ def _first_layers(repo: Repo, layers: int | None) -> PreTrainedConfig:
 
 
 def _attach_lora(model: nn.Module, rank: int) -> None:
-    import peft
+    """Wrap each linear layer. peft's own injection always imports bitsandbytes, which is slow."""
+    from peft.tuners import lora
 
-    config = peft.LoraConfig(
-        r=rank, lora_alpha=LORA_SCALE * rank, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
-    peft.inject_adapter_in_model(config, model)
-    for module in model.modules():
-        if isinstance(module, peft.tuners.lora.LoraLayer):
-            module.lora_A.float()
-            module.lora_B.float()
-            module.cast_input_dtype_enabled = False  # autocast would only cast it back
+    config = lora.LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear):
+            kind: Any = lora.Linear if layer.weight.is_floating_point() else lora.Linear4bit
+            adapted = kind(layer, "default", config, r=rank, lora_alpha=config.lora_alpha)
+            adapted.lora_A.float()
+            adapted.lora_B.float()
+            adapted.cast_input_dtype_enabled = False  # autocast would only cast it back
+            model.set_submodule(name, adapted)

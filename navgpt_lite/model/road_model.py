@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
 from navgpt_lite.model.encoder import Encoder, open_encoder
+from navgpt_lite.model.folding import folding_lora
 from navgpt_lite.model.head import Example, Features, Head
 from navgpt_lite.model.hub import open_file
 from navgpt_lite.model.language import LanguageModel, load_language_model
@@ -64,7 +65,7 @@ class RoadModel(nn.Module):
         was_training = self.training
         self.eval()
         try:
-            with hardware.autocast(self.device, self.dtype):
+            with hardware.autocast(self.device, self.dtype), folding_lora(self.lm):
                 return self.head.decode(self.lm, self._for_head(features), self.recipe.max_tokens)
         finally:
             self.train(was_training)
