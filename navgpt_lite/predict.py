@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
     from navgpt_lite.data.export import write_picture, write_roads
     from navgpt_lite.data.imagery import open_scene
-    from navgpt_lite.inference.road_map import PRESENCE_ONLY
+    from navgpt_lite.inference.road_map import NOTHING_DRAWN
     from navgpt_lite.inference.scene import map_scene
     from navgpt_lite.model.adapter import load_model
     from navgpt_lite.roads.captions import NO_ROADS
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
                 write_picture(found.overlay(), job.overlay)
                 log.info("Wrote %s", job.overlay)
     if presence_only and args.out:
-        raise UserError(f"{args.out} was not written: {PRESENCE_ONLY}")
+        raise UserError(f"{args.out} was not written: {NOTHING_DRAWN}")
 
 
 def plan(paths: list[str], out: str | None) -> list[Job]:

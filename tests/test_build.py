@@ -202,13 +202,17 @@ def test_a_bad_option_is_named(build, options, message):
         build(**options)
 
 
-def test_a_dataset_names_a_missing_split_and_a_newer_format(build):
+def test_a_dataset_names_a_missing_split_and_a_newer_or_damaged_manifest(build):
     out = build(split="test").out
     with pytest.raises(UserError, match="Its splits: test"):
         open_dataset(out).split("train")
     (out / MANIFEST).write_text(json.dumps({"format_version": 2}))
     with pytest.raises(UserError, match="format_version 2"):
         open_dataset(out)
+    for text in (json.dumps({"format_version": 1, "tile": {"size_px": 10**9}}), "[" * 9999):
+        (out / MANIFEST).write_text(text)
+        with pytest.raises(UserError, match="is damaged"):
+            open_dataset(out)
 
 
 def test_a_dataset_on_the_hub_opens_by_its_id(build, hub):

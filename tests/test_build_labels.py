@@ -185,6 +185,17 @@ def test_the_gap_between_two_districts_is_not_taught_as_empty(grid, tmp_path):
     assert columns == {0, 2} and NO_ROADS in captions.values()
 
 
+def test_one_file_of_roads_cut_to_scattered_chips_labels_each_whole(grid, tmp_path, caplog):
+    corners = [np.array([2000 * index, 0]) for index in range(3)]
+    for index, corner in enumerate(corners):
+        place = ORIGIN @ Affine.translation(*corner)
+        write_raster(tmp_path / f"chips/{index}.tif", draw_scene(), place)
+    roads = [*ROADS, *(road + corners[1] for road in ROADS[2:4])]
+    path = write_geojson(tmp_path / "all.geojson", on_map(roads))
+    assert set(grid(tmp_path / "chips", roads=path, tile_size=224)) == {"0_0_0", "1_0_0"}
+    assert "enclose little" not in caplog.text
+
+
 def test_the_ground_between_two_through_roads_is_empty(grid, tmp_path):
     captions = grid(roads=write_geojson(tmp_path / "a.geojson", on_map()[:2]))
     assert captions["scene_64_64"] == NO_ROADS

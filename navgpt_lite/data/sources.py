@@ -6,6 +6,7 @@ import numpy as np
 import shapely
 from rasterio.crs import CRS
 
+from navgpt_lite.data.coverage import runs_across
 from navgpt_lite.data.imagery import Scene, open_scene
 from navgpt_lite.data.pairing import SPACENET_CHIP, listed, pair_by_name, pairing_key
 from navgpt_lite.data.projection import LONLAT, apply, on_earth, reproject_box
@@ -20,6 +21,7 @@ from navgpt_lite.terminal import log
 SPACENET_MUL_SIZE, SPACENET_MUL_STEP = (325, 325), 4  # its CSV counts the sharper bands' pixels
 SURROUNDINGS_DEGREES = 0.1  # roads this far around the imagery show that it is labelled
 OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
+CHIP_TILES = 2  # along a side; in a smaller image, a hull seldom holds a whole tile
 MIN_PIXEL_EXTENT = 4  # roads that span less are in degrees, not pixels
 DECIMALS = 4  # of a pixel: far above the noise of reprojection, so shared vertices stay shared
 
@@ -145,7 +147,17 @@ class _Located:
 
         districts = shapely.get_parts(shapely.transform(area, to_scene))
         labelled = shapely.union_all(shapely.convex_hull(districts))
+        if self._was_cut_to(scene, outline) and runs_across(labelled, scene.width, scene.height):
+            labelled = shapely.box(0, 0, scene.width, scene.height)
         return from_lines(shapely.transform(near, to_scene)), labelled
+
+    def _was_cut_to(self, scene: Scene, outline: shapely.Polygon) -> bool:
+        """Say whether a scene is a chip with districts of its own, as in merged SpaceNet files."""
+        districts = shapely.get_parts(self.file.coverage)
+        touching = districts[shapely.intersects(districts, outline)]
+        is_chip = max(scene.width, scene.height) < CHIP_TILES * scene.tile.size_px
+        margin = outline.length / OUTLINE_POINTS
+        return is_chip and bool(shapely.within(touching, outline.buffer(margin)).all())
 
     def _check(self, scene: Scene) -> None:
         file = self.file

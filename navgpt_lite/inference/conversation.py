@@ -18,7 +18,7 @@ from navgpt_lite.data.raster import RASTER_SUFFIXES
 from navgpt_lite.errors import UserError
 from navgpt_lite.inference.questions import Kind, question_reader
 from navgpt_lite.inference.replies import Turn, reply
-from navgpt_lite.inference.road_map import RoadMap
+from navgpt_lite.inference.road_map import NOTHING_DRAWN, PRESENCE_ONLY, RoadMap
 from navgpt_lite.inference.scene import map_scene
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND
@@ -28,7 +28,6 @@ from navgpt_lite.roads.routing import shortest_way
 from navgpt_lite.roads.stitching import SNAP_PX
 from navgpt_lite.roads.tile import Drawer, Drawing, Pixels
 
-PRESENCE_ONLY = "this model was trained only to say whether there is a road"
 HOW_TO_ROUTE = "For the shortest way and its length, give both ends to /route, as X,Y X,Y."
 
 
@@ -93,7 +92,7 @@ class Conversation:
             _check_inside(place, self.view.width, self.view.height, "this tile")
         found = self.roads()
         if found.caption == ROAD_FOUND:
-            raise UserError(f"{PRESENCE_ONLY}. Use one trained with model.task=coords.")
+            raise UserError(NOTHING_DRAWN)
         way = shortest_way(connect(found.scene_roads, SNAP_PX), start, end)
         if way is None:
             raise UserError("no drawn roads join those two places. Pick two on joined roads.")

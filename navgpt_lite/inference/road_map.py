@@ -22,10 +22,8 @@ from navgpt_lite.roads.tile import Roads
 
 LARGEST_OVERLAY_PX = 4096
 OVERLAY_BLOCK_PX = 1024
-PRESENCE_ONLY = (
-    "this model only tells whether there is a road, so it has no roads to save. "
-    "Use a model trained with model.task=coords."
-)
+PRESENCE_ONLY = "this model was trained only to say whether there is a road"
+NOTHING_DRAWN = f"{PRESENCE_ONLY}. Use one trained with model.task=coords."
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +73,7 @@ class RoadMap:
         path = Path(path).expanduser()
         export.check_target(path, [Path(self.scene.name)])
         if self.caption == ROAD_FOUND:
-            raise UserError(PRESENCE_ONLY)
+            raise UserError(NOTHING_DRAWN)
         if path.suffix.lower() in export.PICTURE_SUFFIXES:
             export.write_picture(self.overlay(), path)
         else:
