@@ -1,0 +1,47 @@
+"""Files that earlier releases wrote must keep opening. Add to the fixtures; never rewrite them.
+
+`fixtures/format_1` has a dataset of three painted tiles from `build`, and an adapter for each head
+that learned them by heart, on one-layer random bases that it names by relative path. The pointer's
+residual blocks were frozen at a repeating pattern, so that they compress.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from navgpt_lite import load_model
+from navgpt_lite.data.dataset import open_dataset
+from navgpt_lite.roads.tile import TileSpec
+
+LABELS = [[], [[[30, 0], [30, 60]]], [[[160, 150], [223, 150]]]]
+DRAWN = {"digits": LABELS, "pointer": [[], [[[30, 3], [30, 57]]], [[[223, 150], [163, 151]]]]}
+TILE = TileSpec(224, resolution_m=1.0)
+
+
+@pytest.fixture
+def dataset(tmp_path, monkeypatch):
+    for archive in (Path(__file__).parent / "fixtures/format_1").glob("*.zip"):
+        shutil.unpack_archive(archive, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return open_dataset("dataset")
+
+
+def test_a_dataset_of_format_1_opens(dataset):
+    tiles = dataset.split("test")
+    assert dataset.tile == TILE
+    assert tiles.ids == ["scene_0_0", "scene_224_0", "scene_448_0"]
+    assert [[road.tolist() for road in roads] for roads in tiles.roads] == LABELS
+    assert tiles.image(1)[30, [30, 100]].tolist() == [[255, 255, 255], [165, 42, 42]]
+
+
+@pytest.mark.parametrize("head", DRAWN)
+def test_an_adapter_of_format_1_draws_its_recorded_roads(dataset, float32, head):
+    model, tiles = load_model(head), dataset.split("test")
+    drawings = model.draw([tiles.image(index) for index in range(len(tiles))])
+    assert model.tile == TILE
+    for drawing, recorded in zip(drawings, DRAWN[head], strict=True):
+        # Another CPU may round a vertex the other way, and with it the end that comes first.
+        drawn, recorded = (np.sort(np.reshape(r, (-1, 2)), 0) for r in (drawing.roads, recorded))
+        assert drawing.complete and drawn == pytest.approx(recorded, abs=1)
