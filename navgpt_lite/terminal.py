@@ -7,10 +7,20 @@ from typing import TypeVar
 from rich import progress
 from rich.console import Console
 
+from navgpt_lite.errors import printable
+
 T = TypeVar("T")
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("navgpt_lite")
+
+
+def _keep_as_text(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
+log.addFilter(_keep_as_text)
 
 
 def progress_bar() -> progress.Progress:

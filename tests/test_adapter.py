@@ -180,6 +180,9 @@ def test_a_base_may_move_but_not_change(adapter, tiny, tmp_path):
     [
         (lambda manifest: manifest.update(format_version=2, more=1), "has format_version 2"),
         (lambda manifest: manifest.pop("tile"), "damaged at 'tile'"),
+        (lambda manifest: manifest["tile"].update(size_px=10**9), "'tile': .* 16 to 4096 px"),
+        (lambda manifest: manifest["model"].update(max_tokens=10**9), "at 'model.max_tokens'"),
+        (lambda manifest: manifest["preprocessing"].update(std=[0, 0, 0]), "at 'preprocessing'"),
         (lambda manifest: manifest["model"].update(lora_rank=3), "misshapen tensors"),
         (lambda manifest: manifest["model"].update(lora_rank=0), "unexpected tensors"),
         (lambda manifest: manifest["files"].update({"../beside": ""}), "outside its folder"),
@@ -198,6 +201,12 @@ def test_a_damaged_or_missing_file_is_refused_by_name(adapter, filename):
         load_model(adapter)
     (adapter / filename).unlink()
     with pytest.raises(UserError, match=f"{filename}.* is missing|has no {filename}"):
+        load_model(adapter)
+
+
+def test_a_deeply_nested_manifest_is_refused(adapter):
+    (adapter / "navgpt_lite.json").write_text("[" * 9999)
+    with pytest.raises(UserError, match="is damaged"):
         load_model(adapter)
 
 

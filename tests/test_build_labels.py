@@ -311,6 +311,9 @@ def test_folders_pair_by_name_or_place_and_the_unpaired_are_named(grid, tmp_path
     assert "lone.TIF" in caplog.text
     with pytest.raises(UserError, match="no image pairs"):
         grid(folder / "lone.TIF", masks=folder)
+    write_raster(folder / "\x1b[2J.tif", draw_scene(), None, None)
+    grid(folder, masks=folder)
+    assert "?[2J.tif" in caplog.messages[-1]
     twin = write_raster(tmp_path / "1_sat.tif", draw_scene())
     with pytest.raises(UserError, match="both named after"):
         grid([folder, twin], masks=folder)

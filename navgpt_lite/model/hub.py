@@ -48,7 +48,7 @@ class Repo:
     def json(self, filename: str) -> dict[str, Any]:
         try:
             return dict(json.loads(self.file(filename).read_text(encoding="utf-8-sig")))
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise UserError(
                 f"{filename} in {self.name} is damaged ({error}). Copy or download it again."
             ) from error

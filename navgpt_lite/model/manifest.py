@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.encoder import Preprocessing
@@ -36,6 +36,13 @@ class Manifest(BaseModel):
     training: dict[str, Any] = {}
     requantize: bool = False  # a merged language model is put in 4 bits again as it loads
 
+    @field_validator("preprocessing")
+    @classmethod
+    def _check_colours(cls, given: Preprocessing) -> Preprocessing:
+        if not (len(given.mean) == len(given.std) == 3 and min(given.std) > 0):
+            raise ValueError("mean and std are three numbers each, and std is above 0")
+        return given
+
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
 
@@ -55,6 +62,8 @@ def read_manifest(repo: Repo) -> Manifest:
         )
     try:
         return Manifest.model_validate(fields)
+    except UserError as error:
+        raise UserError(f"{MANIFEST} in {repo.name} is damaged at 'tile': {error}") from error
     except ValidationError as error:
         fault = error.errors()[0]
         raise UserError(
