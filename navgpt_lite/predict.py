@@ -57,6 +57,12 @@ def run(args: argparse.Namespace) -> None:
                     f"{job.image} is larger than one tile, so it has no caption. "
                     "Add --out roads.geojson, or --out FOLDER."
                 )
+            if scene.crs and not model.tile.resolution_m:
+                log.warning(
+                    f"{args.model} does not know the scale that it was trained at, so {job.image} "
+                    f"is read at its own {scene.pixel_m:.3g} m a pixel. If that differs, set "
+                    "tile.resolution_m in the model's navgpt_lite.json."
+                )
             found = map_scene(model, scene)
             answer = found.caption or (NO_ROADS if presence_only else found.summary())
             print(

@@ -12,11 +12,11 @@ from PIL import Image
 
 from navgpt_lite.cli import main
 from navgpt_lite.data.vectors import gdal_path, read_pixel_csv, read_roads
-from navgpt_lite.inference.scene import BATCH_TILES, map_roads
+from navgpt_lite.inference.scene import map_roads
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, parse_caption, write_caption
 from navgpt_lite.roads.geometry import degrees, split_at_junctions
 from navgpt_lite.roads.scores import score_roads
-from navgpt_lite.roads.tile import Drawing
+from navgpt_lite.roads.tile import Drawing, TileSpec
 
 CROSS = street_grid(200, 200)
 TILE_ROAD = lines([(0, 40), (128, 40)])
@@ -44,10 +44,11 @@ def write_geotiff(path):
         file.write(pixels.transpose(2, 0, 1))
 
 
-def test_a_scene_is_drawn_in_batches_and_becomes_one_network():
+def test_a_scene_is_drawn_in_batches_and_becomes_one_network(monkeypatch):
+    monkeypatch.setattr("navgpt_lite.inference.scene.BATCH_TILES", 32)
     truth, tracer = street_grid(500, 125), Tracer()
     found = map_roads(tracer, paint(truth, 500, 500))
-    assert tracer.batches == [BATCH_TILES, 49 - BATCH_TILES]
+    assert tracer.batches == [32, 17]
     assert sorted(degrees(found.roads).values()) == [1] * 16 + [4] * 16
     assert score_roads(split_at_junctions(truth), found.roads).apls > 0.98
     assert found.caption is None
@@ -185,3 +186,14 @@ def test_a_mistake_is_explained_and_changes_no_file(predict, tmp_path, argv, mes
     status, _, err = predict(*argv.split())
     assert status == 1 and message in err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_model_of_unknown_scale_says_so_for_a_georeferenced_image(predict, monkeypatch):
+    write_geotiff("utm.tif")
+    monkeypatch.setattr("painted.TileSpec", lambda size_px, **_: TileSpec(size_px))
+    assert "at its own 0.5 m a pixel" in predict("utm.tif", "--out", "roads.geojson")[2]
+    assert not predict("tile.png")[2]
+
+
+def test_a_half_precision_array_is_an_image():
+    assert map_roads(Tracer(), paint(TILE_ROAD, 128, 128).astype(np.float16)).roads

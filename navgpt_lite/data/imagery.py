@@ -184,6 +184,8 @@ def _in_memory(image: Image.Image | NDArray) -> DatasetReader:
     array = np.atleast_3d(given)
     if given.ndim not in (2, 3) or not array.size or array.shape[2] > min(array.shape[:2]):
         raise UserError(f"an image array is (height, width[, bands]), not {given.shape}.")
+    if array.dtype in (bool, np.float16):  # GeoTIFF has neither
+        array = array.astype(np.float32)
     height, width, count = array.shape
     file = io.BytesIO()
     with gdal_reading("the image"):
