@@ -227,3 +227,11 @@ def test_a_dataset_on_the_hub_opens_by_its_id(build, hub):
 def test_reading_a_dataset_imports_neither_gdal_nor_torch():
     code = "import sys, navgpt_lite.data.dataset; print({'rasterio', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_rebuild_keeps_an_edited_card(build):
+    card = build(split="test").out / "README.md"
+    card.write_text(edited := card.read_text() + "Licence: CC BY 4.0")
+    with pytest.raises(UserError, match=r"undo the edits in .*README"):
+        build()
+    assert card.read_text() == edited

@@ -1,9 +1,10 @@
 """Writing a dataset folder: Parquet files, a card that `datasets` reads, and a manifest."""
 
+import hashlib
 import io
 import json
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,9 @@ from navgpt_lite.roads.tile import Pixels, Roads, TileSpec
 
 Row = dict[str, Any]
 
-CONTACT_SHEET = "contact_sheet.png"
+CONTACT_SHEET, CARD = "contact_sheet.png", "README.md"
 GROUP_BYTES = 1 << 20  # reading one tile reads its whole row group
-OUR_FILES = (MANIFEST, CONTACT_SHEET, "README.md", "data", "data/*.parquet", ".DS_Store")
+OUR_FILES = (MANIFEST, CONTACT_SHEET, CARD, "data", "data/*.parquet", ".DS_Store")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ def check_replaceable(out: Path) -> None:
                 f"rebuilding {out} would delete {path}, which build did not write. "
                 "Move it, or choose another --out."
             )
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):  # nothing to go by
+        if json.loads((out / MANIFEST).read_bytes())["card_sha256"] != _card_digest(out):
+            raise UserError(
+                f"rebuilding {out} would undo the edits in {out / CARD}. "
+                "Move it, or choose another --out."
+            )
 
 
 def write_dataset(
@@ -79,16 +86,21 @@ def write_dataset(
             path = f"data/{name}-{file_digest(file)[:16]}.parquet"
             file.rename(draft / path)
             files.append({"split": name, "path": path})
-        manifest = {"format_version": FORMAT_VERSION, "tile": asdict(tile)}
-        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         header = yaml.safe_dump({"configs": [{"config_name": "default", "data_files": files}]})
-        (draft / "README.md").write_text(
+        (draft / CARD).write_text(
             f"---\n{header}---\n\nAerial tiles of {tile.size_px} px, captioned with their roads by "
             f"`navgpt-lite build`.\n\n![A sample of the tiles]({CONTACT_SHEET})\n"
         )
+        card = _card_digest(draft)
+        manifest = {"format_version": FORMAT_VERSION, "tile": asdict(tile), "card_sha256": card}
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         contact_sheet(open_dataset(draft)).save(draft / CONTACT_SHEET, compress_level=1)
         check_replaceable(out)
     return counts
+
+
+def _card_digest(folder: Path) -> str:
+    return hashlib.sha256((folder / CARD).read_text("utf-8-sig", "replace").encode()).hexdigest()
 
 
 def _write_splits(folder: Path, rows: Iterable[tuple[str, Row]]) -> dict[str, SplitCounts]:
