@@ -12,6 +12,7 @@ from sketches import IMAGES, TILE, new_model, teach
 from transformers import AutoModelForCausalLM
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.model import road_model
 from navgpt_lite.model.adapter import load_model, save_adapter
 from navgpt_lite.model.manifest import checksum
 from navgpt_lite.model.road_model import create_model
@@ -78,6 +79,14 @@ def test_a_tiles_answer_does_not_depend_on_its_batch(tiny, float32, head):
         (alone,) = model.draw([image])
         assert alone.caption == together.caption
         assert alone.confidence == pytest.approx(together.confidence, abs=1e-4)
+
+
+def test_tiles_whose_keys_and_values_would_not_fit_are_answered_in_turn(tiny, monkeypatch):
+    model = new_model(tiny.dinov2, tiny.vicuna, head="pointer", four_bit=False)
+    tile_bytes = road_model.USUAL_TOKENS * model.lm.cached_token_bytes
+    monkeypatch.setattr(road_model, "DECODING_BYTES", 10 * tile_bytes)
+    monkeypatch.setattr(model, "decode", lambda features: [len(features["patches"])])
+    assert model.draw([IMAGES[0]] * 23) == [10, 10, 3]
 
 
 @pytest.mark.parametrize("head", ["digits", "pointer"])

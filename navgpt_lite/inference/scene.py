@@ -19,7 +19,7 @@ from navgpt_lite.terminal import log, track
 
 Window = tuple[int, int, int, int]  # x0, y0, x1, y1 in scene pixels
 
-BATCH_TILES = 32
+BATCH_TILES = 64  # a batch takes as many steps as its longest answer, so large ones take fewer
 PART_SHARE = 0.6  # of a side: a window that is too dense is drawn again as four such parts
 MOST_DIVISIONS = 3
 
@@ -117,6 +117,8 @@ def _as_view(answer: _Answer) -> View:
 def _on_ground(road: Road, valid: Mask) -> Roads:
     height, width = valid.shape
     parts = clip([road], (0, 0, width, height))
+    if valid.all():
+        return parts
     pieces, _ = to_pieces(parts, 1.0)
     x, y = pieces.mean(axis=1).astype(int).clip(0, (width - 1, height - 1)).T
     return parts if valid[y, x].all() else simplify(from_segments(pieces[valid[y, x]]), 1e-6)

@@ -18,6 +18,8 @@ from navgpt_lite.model.hub import Repo, open_repo
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.tile import Pixels
 
+ENCODER_BATCH = 8  # tiles; on a CPU, more at once are slower
+
 
 @dataclass(frozen=True)
 class Preprocessing:

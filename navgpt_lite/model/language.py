@@ -84,6 +84,11 @@ class LanguageModel(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.output_weight.dtype
 
+    @property
+    def cached_token_bytes(self) -> int:
+        """About what a stream keeps for each token: a key and a value in every layer."""
+        return 2 * self.config.num_hidden_layers * self.width * self.dtype.itemsize
+
     def embed(self, ids: Tensor | list[int]) -> Tensor:
         ids = torch.as_tensor(ids, dtype=torch.long, device=self.device)
         return self.model.get_input_embeddings()(ids)

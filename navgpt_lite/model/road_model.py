@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
-from navgpt_lite.model.encoder import Encoder, open_encoder
+from navgpt_lite.model.encoder import ENCODER_BATCH, Encoder, open_encoder
 from navgpt_lite.model.folding import folding_lora
 from navgpt_lite.model.head import Example, Features, Head
 from navgpt_lite.model.hub import open_file
@@ -19,6 +19,9 @@ from navgpt_lite.model.language import LanguageModel, load_language_model
 from navgpt_lite.model.weights import read_tensors
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.tile import Drawing, Pixels, Roads, TileSpec
+
+DECODING_BYTES = 2**32  # for the keys and values of the tiles that are answered together
+USUAL_TOKENS = 256  # of a tile and its answer
 
 
 class RoadModel(nn.Module):
@@ -72,7 +75,12 @@ class RoadModel(nn.Module):
 
     def draw(self, images: Sequence[Pixels]) -> list[Drawing]:
         """Answer tiles of `tile.size_px` a side."""
-        return self.decode(self.encoder(images, self.reads)) if len(images) else []
+        at_once = max(1, DECODING_BYTES // max(1, USUAL_TOKENS * self.lm.cached_token_bytes))
+        drawings = []
+        for batch in _batches(images, at_once):
+            parts = [self.encoder(some, self.reads) for some in _batches(batch, ENCODER_BATCH)]
+            drawings += self.decode({n: torch.cat([part[n] for part in parts]) for n in self.reads})
+        return drawings
 
     @contextmanager
     def untuned(self) -> Iterator[LanguageModel]:
@@ -113,6 +121,10 @@ def create_model(recipe: ModelRecipe, tile: TileSpec, weights: bool = True) -> R
     if recipe.projection_from:
         _start_from_minigpt4(model, recipe.projection_from)
     return model
+
+
+def _batches(images: Sequence[Pixels], size: int) -> list[Sequence[Pixels]]:
+    return [images[start : start + size] for start in range(0, len(images), size)]
 
 
 def _build_head(

@@ -15,13 +15,12 @@ from safetensors import SafetensorError
 from navgpt_lite.cache_folder import cache_folder
 from navgpt_lite.data.dataset import Tiles
 from navgpt_lite.errors import UserError
-from navgpt_lite.model.encoder import Encoder
+from navgpt_lite.model.encoder import ENCODER_BATCH, Encoder
 from navgpt_lite.model.head import Features
 from navgpt_lite.terminal import log, track
 from navgpt_lite.training.tensor_files import is_whole, open_tensors, write_tensors
 
 CACHE_VERSION = 1
-ENCODER_BATCH = 8
 
 
 class FeatureCache:
