@@ -11,7 +11,7 @@ from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.model.token_loss import TOKEN_BYTES
 
 GIB = 2**30
-MAX_MICRO_TOKENS = 8192  # larger micro-batches are no faster
+MAX_MICRO_TOKENS = {"cuda": 8192, "cpu": 768}  # larger micro-batches are no faster
 NF4_BYTES = 0.516  # four bits, and a double-quantized scale for each block
 TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
 POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
@@ -47,7 +47,7 @@ def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: 
     room = USABLE_SHARE * limit_bytes - fixed
     recompute = longest * _token_bytes(model, recompute=False) > room
     per_token = _token_bytes(model, recompute)
-    tokens = max(1, min(int(room / per_token), MAX_MICRO_TOKENS))
+    tokens = max(1, min(int(room / per_token), MAX_MICRO_TOKENS[model.device.type]))
     peak = fixed + max(longest, min(tokens, step_tokens)) * per_token
     return Memory(tokens, recompute, peak, limit_bytes)
 
