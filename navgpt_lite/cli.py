@@ -46,6 +46,8 @@ def run_command(name: str, argv: list[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Offline, it warns about a CPU kernel that bitsandbytes asks for and that is never used here.
+    logging.getLogger("kernels").setLevel(logging.ERROR)
     log, handler = logging.getLogger("navgpt_lite"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
