@@ -19,14 +19,19 @@ from benchmarks import build, decode, scene, train
 from benchmarks.race import Figures, Race, apart
 from benchmarks.workload import Workload
 
+from navgpt_lite.atomic import replacing
 from navgpt_lite.errors import UserError
 from navgpt_lite.terminal import log
 
 PARTS = {"train": train, "decode": decode, "scene": scene, "build": build}
+MARK = "<!-- figures -->"
 TILES = 128 if torch.cuda.is_available() else 16
 
 
-def as_markdown(parts: list[Figures]) -> Iterator[str]:
+def as_markdown(parts: list[Figures], cpu_time: bool) -> Iterator[str]:
+    on_card = torch.cuda.is_available()
+    device = torch.cuda.get_device_name() if on_card else f"{torch.get_num_threads()} CPU thread(s)"
+    yield f"{'Processor' if cpu_time else 'Wall-clock'} time on {device}.\n"
     yield "| Part | Rival | Median s | Range s | Peak GiB |\n|---|---|--:|--:|--:|"
     for part in parts:
         for name, run in part["rivals"].items():
@@ -53,9 +58,15 @@ def main(argv: list[str] | None = None) -> int:
     add("words", nargs="*", metavar="PART | key=value", help="default: every part")
     add("--data", metavar="DIR", help="take the tiles from this dataset; default: synthetic")
     add("--model", metavar="MODEL", help="a pointer to map with; default: one trained in seconds")
-    add("--scene", type=Path, metavar="IMAGE", help="an RGB image to map; default: synthetic")
+    add(
+        "--scene",
+        type=Path,
+        metavar="IMAGE",
+        help="an image whose corner is mapped; default: synthetic",
+    )
     add("--tiles", type=int, default=TILES, help=f"how many to train on; default: {TILES}")
     add("--rounds", type=int, default=3, help="runs of each rival; default: 3")
+    add("--into", type=Path, metavar="PAGE", help="also replace the tables in this Markdown page")
     add("--cpu-time", action="store_true", help="count processor time, for a busy machine")
     add("--json", action="store_true", help="print one object for each part")
     args = parser.parse_intermixed_args(argv)
@@ -65,6 +76,11 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"there is no part {unknown.pop()!r}: choose among {', '.join(PARTS)}")
     if min(args.tiles, args.rounds) < 1:
         parser.error("--tiles and --rounds are 1 or more")
+    for path in filter(None, (args.scene, args.into)):
+        if not path.is_file():
+            parser.error(f"there is no file {path}")
+    if args.into and args.into.read_text(encoding="utf-8").count(MARK) != 2:
+        parser.error(f"{args.into} needs {MARK} before and after its tables")
 
     parts = []
     with tempfile.TemporaryDirectory(prefix="benchmark-") as root:
@@ -76,8 +92,13 @@ def main(argv: list[str] | None = None) -> int:
             parts.append({"part": name} | figures)
             if args.json:
                 print(json.dumps(parts[-1]), flush=True)
+    tables = "\n".join(as_markdown(parts, args.cpu_time))
     if not args.json:
-        print(*as_markdown(parts), sep="\n")
+        print(tables)
+    if args.into:
+        before, _, after = args.into.read_text(encoding="utf-8").split(MARK)
+        with replacing(args.into) as draft:
+            draft.write_text(MARK.join([before, f"\n\n{tables}\n\n", after]), encoding="utf-8")
     return 0
 
 

@@ -18,7 +18,7 @@ def measure(workload: Workload, race: Race) -> Figures:
     )
     small_s, large_s = (rival["seconds"] for rival in figures.values())
     return {
-        "tiles": tiles["build"],
+        "tiles": tiles,
         "rivals": figures,
         "tiles_a_second": tiles["ten_times"] / large_s,
         "time_at_ten_times_the_area": large_s / small_s,

@@ -5,8 +5,9 @@ compute each choice in full and are then steered to the true caption, which give
 lengths that a trained model's have. Whether they choose alike is checked apart, unsteered.
 """
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,17 +17,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchmarks.race import Figures, Race, Rival, Work, apart, speedups
+from benchmarks.race import Figures, Race, Work, apart, speedups
 from benchmarks.stock import StockModel
 from benchmarks.workload import Workload
-from navgpt_lite.inference.scene import BATCH_TILES
+from navgpt_lite.data.dataset import Tiles
 from navgpt_lite.model.device import autocast
 from navgpt_lite.model.grammar import PIECE_END, Answer, Grammar
 from navgpt_lite.model.head import Features
 
 Script = list[int]  # the tokens that an answer is steered to begin with
 
-TILES_PER_TRAINED = 2
+BATCH_TILES = 32
 CHECKED_TILES, CHECKED_TOKENS = 8, 64
 
 
@@ -38,7 +39,10 @@ class Switches:
     cache: str = "dynamic"
 
 
-TUNED = {"cpu": Switches(merge_lora=True), "cuda": Switches(cache="static")}
+# On CUDA a static cache makes `generate` compile its steps, and 4-bit weights take no merging.
+TUNED = (
+    Switches(cache="static") if torch.cuda.is_available() else Switches("eager", merge_lora=True)
+)
 
 
 class Steered(Answer):
@@ -53,16 +57,13 @@ class Steered(Answer):
 
 
 def measure(workload: Workload, race: Race) -> Figures:
-    baselines = {
-        "default": Switches(),
-        "tuned": TUNED["cuda" if torch.cuda.is_available() else "cpu"],
-    }
     apart(_encode, workload)
-    rivals: dict[str, Rival] = {
-        name: partial(stock, workload, switches) for name, switches in baselines.items()
-    }
-    figures, captions = race(rivals | {"ours": partial(ours, workload)})
-    if not captions["ours"] == captions["tuned"] == captions["default"]:
+    figures, captions = race(
+        {"tuned": partial(stock, workload, TUNED), "ours": partial(ours, workload)}
+    )
+    # The slowest by far, so it runs only once.
+    figures |= replace(race, rounds=1)({"default": partial(stock, workload, Switches())})[0]
+    if captions["ours"] != captions["tuned"]:
         raise RuntimeError("the rivals were steered to the same captions, but wrote others")
     plain, own = apart(_unsteered, workload)
     return {
@@ -129,9 +130,13 @@ def _constraint(answers: list[Steered], stop: int) -> Callable[[Tensor, Tensor],
     return process
 
 
+def _tiles(workload: Workload) -> Tiles:
+    return workload.sample(BATCH_TILES * math.ceil(workload.tiles / BATCH_TILES)).split("train")
+
+
 def _encode(workload: Workload) -> None:
     model = workload.digits_model()
-    tiles = workload.sample(TILES_PER_TRAINED * workload.tiles).split("train")
+    tiles = _tiles(workload)
     features = model.encoder([tiles.image(i) for i in range(len(tiles))], model.reads)
     torch.save(features, workload.root / "features.pt")
 
@@ -139,7 +144,7 @@ def _encode(workload: Workload) -> None:
 def _inputs(workload: Workload, steered: bool) -> tuple[Any, Features, list[Script]]:
     model: Any = workload.digits_model()
     features = torch.load(workload.root / "features.pt")
-    captions = workload.sample(TILES_PER_TRAINED * workload.tiles).split("train").captions
+    captions = _tiles(workload).captions
     if not steered:
         # Only the number of roads is given, or every answer might be that there are none.
         captions = [PIECE_END.split(caption)[0] for caption in captions[:CHECKED_TILES]]

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from statistics import median
@@ -26,7 +26,7 @@ class Race:
     rounds: int
     cpu_time: bool = False
 
-    def __call__(self, rivals: dict[str, Rival]) -> tuple[dict[str, Figures], dict[str, Any]]:
+    def __call__(self, rivals: Mapping[str, Rival]) -> tuple[dict[str, Figures], dict[str, Any]]:
         """Return each rival's figures, and what its last run returned."""
         runs: dict[str, list[tuple[float, float]]] = {name: [] for name in rivals}
         results = {}
@@ -58,9 +58,13 @@ def apart(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def speedups(figures: dict[str, Figures], ours: str = "ours") -> Figures:
+    """Where a baseline has several forms, compare with the fastest."""
     return {
-        f"speedup_over_{name}": figures[name]["seconds"] / figures[ours]["seconds"]
-        for name in ("default", "tuned")
+        f"speedup_over_{kind}": min(
+            rival["seconds"] for name, rival in figures.items() if name.startswith(kind)
+        )
+        / figures[ours]["seconds"]
+        for kind in ("default", "tuned")
     }
 
 

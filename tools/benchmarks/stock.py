@@ -48,7 +48,7 @@ class StockModel(nn.Module):
                 quantization_config=four_bit if recipe.four_bit else None,
             ).requires_grad_(False)
         if rank := recipe.lora_rank:
-            options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+            options: dict[str, Any] = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"}
             self.lm = peft.get_peft_model(
                 self.lm, peft.LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, **options)
             )

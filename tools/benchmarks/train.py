@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.race import Figures, Race, Rival, Work, apart, speedups
+from benchmarks.race import Figures, Race, Work, apart, speedups
 from benchmarks.stock import IGNORED, StockModel
 from benchmarks.workload import Workload
 from navgpt_lite.cache_folder import CACHE_VARIABLE
@@ -30,10 +30,13 @@ class Switches:
     arguments: dict[str, Any] = field(default_factory=dict)  # for TrainingArguments
 
 
-GROUPED = {"train_sampling_strategy": "group_by_length"}
-TUNED = {
-    "cpu": Switches("eager", answer_logits_only=True, tiles_at_once=1),
-    "cuda": Switches("sdpa", answer_logits_only=True, arguments=GROUPED),
+# The sample is already in runs of one length, which "group_by_length" needs many tiles to find.
+GROUPED = {"train_sampling_strategy": "sequential"}
+ATTENTION = "sdpa" if torch.cuda.is_available() else "eager"
+BASELINES = {
+    "default": Switches(),
+    "tuned_grouped": Switches(ATTENTION, answer_logits_only=True, arguments=GROUPED),
+    "tuned_singly": Switches(ATTENTION, answer_logits_only=True, tiles_at_once=1),
 }
 
 
@@ -58,17 +61,11 @@ class Captioned(torch.utils.data.Dataset):
 
 
 def measure(workload: Workload, race: Race) -> Figures:
-    baselines = {
-        "default": Switches(),
-        "tuned": TUNED["cuda" if torch.cuda.is_available() else "cpu"],
-    }
-    rivals: dict[str, Rival] = {
-        name: partial(stock, workload, switches) for name, switches in baselines.items()
-    }
+    rivals = {name: partial(stock, workload, switches) for name, switches in BASELINES.items()}
     rivals["ours"] = partial(ours, workload, "digits")
     rivals["pointer"] = partial(ours, workload, "pointer")
     figures, tokens = race(rivals)
-    losses = apart(_losses, workload, baselines)
+    losses = apart(_losses, workload)
     return {
         "tiles": workload.tiles,
         "answer_tokens": tokens,
@@ -82,7 +79,7 @@ def measure(workload: Workload, race: Race) -> Figures:
 def ours(workload: Workload, head: str) -> Work:
     """What `train` does once its models are loaded, starting from an empty feature cache."""
     os.environ[CACHE_VARIABLE] = str(workload.new_folder())
-    recipe, dataset = workload.recipe(head), workload.sample(workload.tiles)
+    recipe, dataset = workload.recipe(head), workload.training_tiles()
     plan = plan_run(recipe, dataset)
     model = create_model(recipe.model, dataset.tile)
     if plan.memory.recompute:
@@ -100,7 +97,7 @@ def ours(workload: Workload, head: str) -> Work:
 
 def stock(workload: Workload, switches: Switches) -> Work:
     recipe, model = workload.recipe("digits"), workload.digits_model()
-    data = Captioned(workload.sample(workload.tiles).split("train"), model)
+    data = Captioned(workload.training_tiles().split("train"), model)
     rival = StockModel(model, switches.attention, switches.answer_logits_only)
     rival.encoder([data.tiles.image(0)], rival.reads)
     at_once = switches.tiles_at_once or recipe.train.batch_size
@@ -130,15 +127,15 @@ def stock(workload: Workload, switches: Switches) -> Work:
 
 
 @torch.no_grad()
-def _losses(workload: Workload, baselines: dict[str, Switches]) -> dict[str, float]:
+def _losses(workload: Workload) -> dict[str, float]:
     """Return each rival's loss a token, with the same weights on the same tiles."""
     model = workload.digits_model()
-    data = Captioned(workload.sample(workload.tiles).split("train"), model)
+    data = Captioned(workload.training_tiles().split("train"), model)
     count = min(len(data), 4)
     batch, examples = data.collate([data[i] for i in range(count)]), data.examples[:count]
     total = model(model.encoder(batch["images"], model.reads), examples).item()
     losses = {"ours": total / sum(example.tokens for example in examples)}
-    for name, switches in baselines.items():
+    for name, switches in BASELINES.items():
         rival = StockModel(workload.digits_model(), switches.attention, switches.answer_logits_only)
         with autocast(rival.device, rival.dtype):
             losses[name] = rival(batch["images"], batch["labels"].to(rival.device))["loss"].item()

@@ -1,5 +1,6 @@
 """What every part works on: a recipe's models, a sample of tiles, and a scratch folder."""
 
+import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,14 +18,14 @@ from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import load_recipe
 
-SCENE_PX, ROAD_PX = 896, 7
+SCENE_PX, ROAD_PX = 784, 7
 LARGER = 10  # times the area
 
 
 @dataclass(frozen=True)
 class Workload:
     root: Path
-    tiles: int  # to train on; `decode` answers twice as many
+    tiles: int
     overrides: tuple[str, ...] = ()
     data: str | None = None
     model: str | None = None
@@ -36,27 +37,38 @@ class Workload:
         for road in roads:
             ImageDraw.Draw(mask).line(road.ravel().tolist(), 255, ROAD_PX)
         Image.fromarray(pixels).save(self.root / "scene.tif")
+        mapped = Image.open(self.scene or self.root / "scene.tif").convert("RGB")
+        width, height = (min(side, SCENE_PX) for side in mapped.size)
+        mapped.crop((0, 0, width, height)).save(self.root / "mapped.tif")
         mask.save(self.root / "mask.tif")
         if not self.data:
             images, masks = self.root / "scene.tif", self.root / "mask.tif"
             build_dataset(images, self.root / "data", masks=masks, split="train", crops=6)
-        self.sample(self.tiles)
         if torch.cuda.is_available():
             write_blip2(self.root / "blip2", {}, {})
             write_vicuna(self.root / "vicuna", VICUNA_7B)
 
-    def sample(self, count: int) -> TileDataset:
-        """Return a dataset of `count` training tiles, the same ones each time."""
-        folder = self.root / f"sample-{count}"
+    def sample(self, count: int, alike: int = 1) -> TileDataset:
+        """Return `count` training tiles that span the captions' lengths, the same ones each time.
+
+        They come in runs of `alike` with nearly one length, as grouping gives on a large dataset.
+        """
+        folder = self.root / f"sample-{count}-{alike}"
         if not folder.exists():
             whole = open_dataset(self.data or self.root / "data")
-            tiles, rng = whole.split("train"), np.random.default_rng(0)
+            tiles, runs = whole.split("train"), math.ceil(count / alike)
+            by_length = np.argsort([len(caption) for caption in tiles.captions], kind="stable")
+            middles = (np.random.default_rng(0).permutation(runs) + 0.5) * len(tiles) // runs
+            places = middles.astype(int)[:, None] + np.arange(alike) - alike // 2
             rows = [
                 ("train", make_row(str(n), tiles.image(i), tiles.captions[i], tiles.roads[i], ""))
-                for n, i in enumerate(rng.choice(len(tiles), count, replace=count > len(tiles)))
+                for n, i in enumerate(by_length.take(places.ravel()[:count], mode="clip"))
             ]
             write_dataset(folder, whole.tile, rows)
         return open_dataset(folder)
+
+    def training_tiles(self) -> TileDataset:
+        return self.sample(self.tiles, self.recipe("digits").train.batch_size)
 
     def recipe(self, head: str, *overrides: str) -> Recipe:
         """Return the device's recipe for `head`, with an empty folder as its output."""
@@ -64,14 +76,14 @@ class Workload:
         if torch.cuda.is_available():
             name = "pointer"
             bases = [f"model.encoder={self.root / 'blip2'}", f"model.lm={self.root / 'vicuna'}"]
-        places = [f"data.path={self.root / f'sample-{self.tiles}'}", f"output={self.new_folder()}"]
+        places = [f"data.path={self.root / 'data'}", f"output={self.new_folder()}"]
         fixed = [f"model.head={head}", "train.epochs=3", "train.max_minutes=null"]
         return load_recipe(name, [*bases, *places, *fixed, *self.overrides, *overrides])
 
     def digits_model(self) -> RoadModel:
         """Return the same untrained model each time. Its LoRA is not zero, so that it counts."""
         torch.manual_seed(0)
-        model = create_model(self.recipe("digits").model, self.sample(self.tiles).tile)
+        model = create_model(self.recipe("digits").model, self.training_tiles().tile)
         for name, weight in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(weight, std=0.02)
