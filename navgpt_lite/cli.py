@@ -5,6 +5,8 @@ heavy libraries inside `run`, so that `--help` is instant.
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -45,6 +47,9 @@ def run_command(name: str, argv: list[str] | None = None) -> int:
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(argv)
 
+    # Else the collector walks torch's and transformers' objects for seconds, and again at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Offline, it warns about a CPU kernel that bitsandbytes asks for and that is never used here.
     logging.getLogger("kernels").setLevel(logging.ERROR)
