@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import termios
+import time
 
 import numpy as np
 import pytest
@@ -27,10 +28,11 @@ ODD_NAME = "my [red]café:smile: tile.PNG"
 PATIENCE_S = 300
 # A real reply could end before Ctrl-C arrives.
 CHAT_WITH_AN_ENDLESS_REPLY = """
-import os, time
+import os, signal, time
 from navgpt_lite.cli import main
 from navgpt_lite.inference import conversation
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 def endless(model, turns, question):
     yield f"after {len(turns)} turns"
     while True:
@@ -158,7 +160,9 @@ class Terminal:
     def type(self, keys, expect):
         """Return what appears up to the first match of `expect`."""
         os.write(self.keyboard, keys.encode())
+        deadline = time.monotonic() + PATIENCE_S
         while not (match := re.search(expect.encode(), self.unread, re.DOTALL)):
+            assert time.monotonic() < deadline, self.unread[-2000:]
             assert select.select([self.keyboard], [], [], PATIENCE_S)[0], self.unread[-2000:]
             self.unread += os.read(self.keyboard, 1 << 16)
         seen, self.unread = self.unread[: match.end()], self.unread[match.end() :]
