@@ -146,7 +146,7 @@ def test_the_memory_estimate_covers_what_a_pass_keeps_without_doubling_it(tiny):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         model({"queries": torch.zeros(32, 32, 32)}, examples)
     tokens = 32 * (model.head.prefix_tokens + examples[0].tokens)
-    empty, full = (fit_memory(model, 2**40, 0, count).peak_bytes for count in (0, tokens))
+    empty, full = (fit_memory(model, 2**40, count, 0).peak_bytes for count in (0, tokens))
     assert 1 <= (full - empty) / sum(kept.values()) < 2
 
 
