@@ -147,7 +147,8 @@ def test_the_memory_estimate_covers_what_a_pass_keeps_without_doubling_it(tiny):
         model({"queries": torch.zeros(32, 32, 32)}, examples)
     tokens = 32 * (model.head.prefix_tokens + examples[0].tokens)
     empty, full = (fit_memory(model, 2**40, count, 0).peak_bytes for count in (0, tokens))
-    assert 1 <= (full - empty) / sum(kept.values()) < 2
+    logits = tokens * TOKEN_BYTES  # in the estimate, but freed before the backward pass
+    assert 1 <= (full - empty - logits) / sum(kept.values()) < 2
 
 
 def weights_fetched():
