@@ -16,6 +16,7 @@ from navgpt_lite.data.writer import make_row, write_dataset
 from navgpt_lite.model.adapter import load_model
 from navgpt_lite.model.blip2 import Blip2Encoder
 from navgpt_lite.model.road_model import RoadModel, create_model
+from navgpt_lite.model.token_loss import TOKEN_BYTES
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.scores import score_roads
 from navgpt_lite.roads.tile import TileSpec
