@@ -186,7 +186,7 @@ def _write_geopackage(layer: RoadLayer, path: Path) -> None:
             driver="GPKG",
             geometry_type="LineString",
             crs=None if layer.lonlat is None else "EPSG:4326",
-            dataset_metadata={"generator": GENERATOR},
+            layer_metadata={"generator": GENERATOR},
         )
     path.write_bytes(file.getvalue())
 
