@@ -78,7 +78,8 @@ def run_in_child(argv, environment):
 
     from navgpt_lite.model import device
 
-    os.environ.update(environment)
+    # Else accelerate raises the thread count again, and OpenMP hangs in a forked process.
+    os.environ.update(environment, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     device.pick_device = lambda: torch.device("cpu")
     device.pick_dtype = lambda _: torch.float32
