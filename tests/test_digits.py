@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 from navgpt_lite.model import device, token_loss
 from navgpt_lite.model.digits import DigitsHead
@@ -79,6 +80,24 @@ def test_loss_and_gradient_are_the_stock_models_on_the_answer(
     torch.testing.assert_close(*(torch.autograd.grad(x / 3, weight) for x in (loss, expected)))
     with torch.no_grad():
         assert head.loss(lm, batch, examples) == loss
+
+
+@pytest.mark.parametrize("spread", [0.1, 3, 30])
+def test_the_16_bit_gradient_is_as_exact_as_a_plain_softmaxs(spread):
+    """Logits from flat to so peaked that nearly every word is left out of the gradient."""
+    torch.manual_seed(0)
+    weight = (torch.randn(10_000, 64) * spread / 8).bfloat16()
+    hidden, targets = torch.randn(20, 64).bfloat16().float(), torch.randint(10_000, (20,))
+    hidden.requires_grad_()
+    exact, plain = (
+        functional.cross_entropy((hidden.to(w) @ w.T).float(), targets, reduction="sum")
+        for w in (weight.float(), weight)
+    )
+    ours = token_loss.token_loss(hidden, weight, targets)
+    exact_slope, *slopes = (torch.autograd.grad(loss, hidden)[0] for loss in (exact, plain, ours))
+    plain_error, our_error = ((slope - exact_slope).norm() for slope in slopes)
+    assert ours.item() == pytest.approx(exact.item(), rel=1e-3)
+    assert our_error < 1.2 * plain_error
 
 
 def test_an_overfit_model_gives_its_captions_back(overfit):

@@ -2,10 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-BLOCK_WORDS = 1024  # of the vocabulary at a time, so that their logits stay in the CPU's cache
-TOKEN_BYTES = 8 * BLOCK_WORDS  # a block's logits: once in float32, and twice in 16 bits
+BLOCK_WORDS = 4096  # of the vocabulary at a time, so that their logits stay in the CPU's cache
+TOKEN_BYTES = 8 * BLOCK_WORDS  # a block's logits and a copy, in up to 32 bits
+# Most words' odds against the likeliest sum to less than this over a batch. They count in the
+# loss, but leaving them out of its gradient changes that less than rounding the logits does.
+NEGLIGIBLE_ODDS = 2**-14
 
 
 def token_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -23,18 +25,23 @@ def _loss_and_slope(
 ) -> tuple[Tensor, Tensor]:
     """A running softmax over the wrong words. The right one is kept out of the 16-bit sums."""
     right = weight[targets].float()
-    peak = right_logit = (hidden * right).sum(1, keepdim=True)
+    right_logit = (hidden * right).sum(1)
+    peak, across = right_logit.to(weight.dtype), hidden.T.contiguous()
     # Sums over the wrong words so far: of exp(logit - peak), and of that times the word's row.
-    mass, pull = torch.zeros_like(peak), torch.zeros_like(right)
+    mass, pull = torch.zeros_like(right_logit), torch.zeros_like(right)
+    tokens = torch.arange(len(targets), device=targets.device)
     for start in range(0, len(weight), BLOCK_WORDS):
-        words, place = weight[start : start + BLOCK_WORDS], targets[:, None] - start
-        column = place.clamp(0, len(words) - 1)
-        logits = functional.linear(hidden, words).float()
-        logits.scatter_add_(1, column, torch.where(column == place, -torch.inf, 0.0))
-        before, peak = peak, torch.maximum(peak, logits.amax(1, keepdim=True))
-        fade, odds = (before - peak).exp(), logits.sub_(peak).exp_()
-        mass = mass * fade + odds.sum(1, keepdim=True)
+        words, place = weight[start : start + BLOCK_WORDS], targets - start
+        row = place.clamp(0, len(words) - 1)
+        logits = words @ across  # (words, tokens)
+        logits[row, tokens] = logits[row, tokens].masked_fill(row == place, -torch.inf)
+        before, peak = peak, torch.maximum(peak, logits.amax(0))
+        fade, odds = (before.float() - peak).exp(), logits.sub_(peak).exp_()
+        mass = mass * fade + odds.sum(0)
         if with_slope:
-            pull.mul_(fade).add_(odds.to(words.dtype) @ words)
+            [likely] = torch.where(odds.sum(1) > NEGLIGIBLE_ODDS)
+            pull.mul_(fade[:, None])
+            pull += odds.index_select(0, likely).T @ words.index_select(0, likely)
     total = mass + (right_logit - peak).exp()
-    return (total.log() + peak - right_logit).sum(), (pull - mass * right) / total
+    slope = (pull - mass[:, None] * right) / total[:, None]
+    return (total.log() + peak - right_logit).sum(), slope
