@@ -9,7 +9,6 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -79,10 +78,12 @@ class Trainer:
         progress, schedule = self.progress, self.schedule
         first_step, started = progress.step, time.monotonic() - progress.seconds
         self.model.train()
-        for batch in self._batches():
+        for step in range(first_step, schedule.steps):
+            # Not read ahead: a second thread that uses torch slows every CPU operation of this one.
+            batch = list(self._share(self.train, schedule.batch(step), Draw.EXAMPLE, step))
             loss, tokens = self._backward(batch)
             # Saved only now that these weights have given a finite loss.
-            if progress.step % schedule.recipe.save_every == 0 and progress.step > first_step:
+            if step % schedule.recipe.save_every == 0 and step > first_step:
                 self._save()
             learning_rate = self._update()
             # Every process must read the same clock and stop at the same step.
@@ -99,19 +100,6 @@ class Trainer:
 
     def _is_over(self) -> bool:
         return self.schedule.share_done(self.progress.step, self.progress.seconds) >= 1
-
-    def _batches(self) -> Iterator[list[MicroBatch]]:
-        """Yield this process's part of each step, reading the next while one is trained on."""
-
-        def read(step: int) -> list[MicroBatch]:
-            return list(self._share(self.train, self.schedule.batch(step), Draw.EXAMPLE, step))
-
-        with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(read, self.progress.step)
-            for step in range(self.progress.step + 1, self.schedule.steps):
-                batch, ahead = ahead.result(), reader.submit(read, step)
-                yield batch
-            yield ahead.result()
 
     def _share(
         self, cache: FeatureCache, tiles: list[int], draw: Draw, step: int
