@@ -2,18 +2,22 @@
 
 `fixtures/format_1` has a dataset of three painted tiles from `build`, and an adapter for each head
 that learned them by heart, on one-layer random bases that it names by relative path. The pointer's
-residual blocks were frozen at a repeating pattern, so that they compress.
+residual blocks were frozen at a repeating pattern, so that they compress. It also has a run that
+was stopped after 4 of its 8 steps.
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from navgpt_lite import load_model
+from navgpt_lite import load_model, train_model
 from navgpt_lite.data.dataset import open_dataset
+from navgpt_lite.recipe_file import load_recipe
 from navgpt_lite.roads.tile import TileSpec
+from navgpt_lite.training.run import dry_run
 
 LABELS = [[], [[[30, 0], [30, 60]]], [[[160, 150], [223, 150]]]]
 DRAWN = {"digits": LABELS, "pointer": [[], [[[30, 3], [30, 57]]], [[[223, 150], [163, 151]]]]}
@@ -45,3 +49,13 @@ def test_an_adapter_of_format_1_draws_its_recorded_roads(dataset, float32, head)
         # Another CPU may round a vertex the other way, and with it the end that comes first.
         drawn, recorded = (np.sort(np.reshape(r, (-1, 2)), 0) for r in (drawing.roads, recorded))
         assert drawing.complete and drawn == pytest.approx(recorded, abs=1)
+
+
+def test_a_checkpoint_of_format_1_resumes_to_its_recorded_loss(dataset, float32):
+    # Local bases are known by their place and their files' times, which unpacking has changed.
+    path, inputs = Path("stopped/run.json"), dry_run(load_recipe("recipe.yaml")).inputs
+    record = json.loads(path.read_text())
+    record["inputs"] |= {base: inputs[base] for base in ("the encoder", "the language model")}
+    path.write_text(json.dumps(record))
+    run = train_model("recipe.yaml")
+    assert (run.steps, run.validation_loss) == (8, pytest.approx(6.2139, abs=1e-3))
