@@ -60,11 +60,17 @@ def to_segments(roads: Roads) -> tuple[Segments, NDArray[np.intp]]:
 def to_pieces(roads: Roads, longest_px: float) -> tuple[Segments, NDArray[np.intp]]:
     """Like `to_segments`, with each segment cut into equal pieces no longer than given."""
     segments, owners = to_segments(roads)
+    pieces, parent = into_pieces(segments, longest_px)
+    return pieces, owners[parent]
+
+
+def into_pieces(segments: Segments, longest_px: float) -> tuple[Segments, NDArray[np.intp]]:
+    """Return equal pieces of each segment, and the index of the segment of each."""
     counts = np.ceil(sizes(segments) / longest_px).astype(np.intp)
     parent = np.repeat(np.arange(len(segments)), counts)
     number = np.arange(len(parent)) - (counts.cumsum() - counts)[parent]
     shares = np.column_stack([number, number + 1]) / counts[parent, None]
-    return between(segments[parent], shares), owners[parent]
+    return between(segments[parent], shares), parent
 
 
 def between(segments: Segments, shares: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -96,6 +102,15 @@ def split_at_junctions(roads: Roads) -> Roads:
     return from_segments(to_segments(roads)[0])
 
 
+def reach(
+    segments: Segments, low: NDArray[np.float64], high: NDArray[np.float64]
+) -> NDArray[np.bool_]:
+    """Return whether each segment's bounds touch the box with the corners `low` and `high`."""
+    start, stop = segments[:, 0], segments[:, 1]
+    across, down = ((np.maximum(start, stop) >= low) & (np.minimum(start, stop) <= high)).T
+    return across & down
+
+
 def clip(roads: Roads, box: Box) -> Roads:
     """Return the parts of `roads` inside `box`, border included, in unchanged coordinates.
 
@@ -103,7 +118,7 @@ def clip(roads: Roads, box: Box) -> Roads:
     """
     segments, owners = to_segments(roads)
     low, high = np.array(box[:2], float), np.array(box[2:], float)
-    near = ((segments.max(axis=1) >= low) & (segments.min(axis=1) <= high)).all(axis=1)
+    near = reach(segments, low, high)
     segments, owners = segments[near], owners[near]
     start, step = segments[:, 0], segments[:, 1] - segments[:, 0]
     with np.errstate(all="ignore"):

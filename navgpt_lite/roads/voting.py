@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 
-from navgpt_lite.roads.geometry import Box, Point, Segments, ends, to_pieces
+from navgpt_lite.roads.geometry import Box, Point, Segments, ends, into_pieces, reach, to_segments
 from navgpt_lite.roads.repair import PARALLEL_COSINE, first_of_each, nearest_on, unit
 from navgpt_lite.roads.tile import Roads
 
@@ -50,9 +51,7 @@ def hold_vote(views: Sequence[View], chosen: int) -> Ballot:
     Every call must list views in the same order, which breaks ties between copies.
     """
     boxes = np.array([view.box for view in views], float)
-    pieces, road_of = to_pieces([road for view in views for road in view.roads], PIECE_PX)
-    view_of = np.repeat(np.arange(len(views)), [len(view.roads) for view in views])[road_of]
-    confidence = np.concatenate([view.confidence for view in views])[road_of]
+    pieces, confidence, view_of = _pieces_around(views, chosen)
     middles = pieces.mean(axis=1)
     own = np.flatnonzero(view_of == chosen)
     piece, copy, offset = _find_copies(pieces, own, view_of)
@@ -82,6 +81,17 @@ def hold_vote(views: Sequence[View], chosen: int) -> Ballot:
     )
 
 
+def _pieces_around(views: Sequence[View], chosen: int) -> tuple[Segments, Floats, Indices]:
+    """Return the pieces in reach of the chosen view's roads, with their confidence and view."""
+    segments, road_of = to_segments([road for view in views for road in view.roads])
+    own = np.concatenate(views[chosen].roads)
+    near = reach(segments, own.min(axis=0) - SAME_ROAD_PX, own.max(axis=0) + SAME_ROAD_PX)
+    pieces, segment_of = into_pieces(segments[near], PIECE_PX)
+    road_of = road_of[near][segment_of]
+    view_of = np.repeat(np.arange(len(views)), [len(view.roads) for view in views])
+    return pieces, np.concatenate([view.confidence for view in views])[road_of], view_of[road_of]
+
+
 def _find_copies(
     pieces: Segments, own: Indices, view_of: Indices
 ) -> tuple[Indices, Indices, Floats]:
@@ -105,11 +115,12 @@ def _find_copies(
 
 def _all_end_at(views: Sequence[View], points: Floats) -> NDArray[np.bool_]:
     """Return whether every view that covers each point has a road end there."""
-    agreed = np.ones(len(points), bool)
-    for view in views:
-        has_end = (abs(points[:, None] - view.tips).max(axis=2) <= AGREED_PX).any(axis=1)
-        agreed &= has_end | (_insets(points, np.array(view.box)) < 0).any(axis=1)
-    return agreed
+    tips = np.concatenate([view.tips for view in views])
+    view_of = np.repeat(np.arange(len(views)), [len(view.tips) for view in views])
+    point, tip = np.nonzero(cdist(points, tips, "chebyshev") <= AGREED_PX)
+    objects = _insets(points[:, None], np.array([view.box for view in views])).min(axis=2) >= 0
+    objects[point, view_of[tip]] = False
+    return ~objects.any(axis=1)
 
 
 def _insets(points: Floats, boxes: Floats) -> Floats:
