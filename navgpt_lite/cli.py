@@ -48,7 +48,7 @@ def run_command(name: str, argv: list[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
 
     # Else the collector walks torch's and transformers' objects for seconds, and again at exit.
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Offline, it warns about a CPU kernel that bitsandbytes asks for and that is never used here.

@@ -17,6 +17,7 @@ from navgpt_lite.model.adapter import load_model, save_adapter
 from navgpt_lite.model.manifest import checksum
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.tile import Drawing
 
 BLIP2, VICUNA = "Salesforce/blip2-itm-vit-g", "lmsys/vicuna-7b-v1.5"
 
@@ -81,12 +82,23 @@ def test_a_tiles_answer_does_not_depend_on_its_batch(tiny, float32, head):
         assert alone.confidence == pytest.approx(together.confidence, abs=1e-4)
 
 
-def test_tiles_whose_keys_and_values_would_not_fit_are_answered_in_turn(tiny, monkeypatch):
-    model = new_model(tiny.dinov2, tiny.vicuna, head="pointer", four_bit=False)
-    tile_bytes = road_model.USUAL_TOKENS * model.lm.cached_token_bytes
-    monkeypatch.setattr(road_model, "DECODING_BYTES", 10 * tile_bytes)
-    monkeypatch.setattr(model, "decode", lambda features: [len(features["patches"])])
-    assert model.draw([IMAGES[0]] * 23) == [10, 10, 3]
+def test_answers_that_might_not_fit_in_memory_together_are_drawn_in_turn(tiny, monkeypatch):
+    model = new_model(tiny.dinov2, tiny.vicuna, head="pointer", four_bit=False, max_tokens=1024)
+    row_bytes = (model.head.prefix_tokens + 1024) * model.lm.cached_token_bytes
+    memory = 2 * row_bytes / road_model.DECODING_SHARE
+    monkeypatch.setattr("navgpt_lite.model.device.device_bytes", lambda device: memory)
+    calls = []
+
+    def decode(lm, features, limit):
+        needs = features["patches"].flatten().tolist()
+        calls.append((len(needs), limit))
+        return [Drawing(f"{min(need, limit):g}", [], [], need <= limit) for need in needs]
+
+    monkeypatch.setattr(model.head, "decode", decode)
+    needs = [1, 512, 2, 3, 2048, 4, 5, 640, 6]
+    drawings = model.decode({"patches": torch.tensor(needs)})
+    assert [int(drawing.caption) for drawing in drawings] == [min(n, 1024) for n in needs]
+    assert calls == [(7, 256), (2, 256), (2, 1024), (1, 1024)]
 
 
 @pytest.mark.parametrize("head", ["digits", "pointer"])

@@ -57,7 +57,8 @@ def test_a_sliding_window_holds_in_packed_samples_and_in_a_stream(copy):
 
 
 @pytest.mark.parametrize("layers", [0, 1, None])
-def test_a_stream_matches_one_reading_as_rows_drop_out(tiny, layers):
+def test_a_stream_matches_one_reading_as_rows_drop_out(tiny, layers, monkeypatch):
+    monkeypatch.setattr("navgpt_lite.model.attention.SPARE_TOKENS", 2)
     lm, embeds = load(tiny.vicuna, lm_layers=layers, lora_rank=2), noise(3, 9, 64)
     assert len(lm.model.model.layers) == (2 if layers is None else layers)
     stream = lm.stream()

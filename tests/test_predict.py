@@ -45,7 +45,7 @@ def write_geotiff(path):
 
 
 def test_a_scene_is_drawn_in_batches_and_becomes_one_network(monkeypatch):
-    monkeypatch.setattr("navgpt_lite.inference.scene.BATCH_TILES", 32)
+    monkeypatch.setattr("navgpt_lite.roads.tile.BATCH_TILES", 32)
     truth, tracer = street_grid(500, 125), Tracer()
     found = map_roads(tracer, paint(truth, 500, 500))
     assert tracer.batches == [32, 17]

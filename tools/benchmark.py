@@ -25,7 +25,7 @@ from navgpt_lite.terminal import log
 
 PARTS = {"train": train, "decode": decode, "scene": scene, "build": build}
 MARK = "<!-- figures -->"
-TILES = 128 if torch.cuda.is_available() else 16
+TILES = 128 if torch.cuda.is_available() else 32
 
 
 def as_markdown(parts: list[Figures], cpu_time: bool) -> Iterator[str]:

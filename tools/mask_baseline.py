@@ -81,7 +81,7 @@ class MaskModel(nn.Module):
         drawings = []
         for mask, chance in zip(masks[:, 0].cpu().numpy(), chances.cpu().numpy(), strict=True):
             roads = canonical(connect(mask_to_roads(mask), GAP_PX), size_px)
-            sure = [confidence(road, chance, size_px) for road in roads]
+            sure = confidence(roads, chance, size_px).tolist()
             drawings.append(Drawing(write_caption(roads), roads, sure))
         return drawings
 

@@ -17,7 +17,6 @@ from navgpt_lite.roads.scores import SCORE_NAMES, Tally, tally_roads
 from navgpt_lite.roads.tile import Drawer, Drawing, TileSpec
 from navgpt_lite.terminal import track
 
-BATCH_TILES = 32
 RESAMPLES = 1000
 UNREADABLE = -1  # in place of the count of an answer that does not parse, which is always wrong
 
@@ -154,8 +153,9 @@ def evaluate_tiles(drawer: Drawer, tiles: Tiles, resolution_m: float | None = No
     """Score `drawer` on `tiles`, whose pixels are by default as large as the drawer's own."""
     resolution_m = resolution_m or drawer.tile.resolution_m
     drawings: list[Drawing] = []
-    for start in track(range(0, len(tiles), BATCH_TILES), "Drawing batches of tiles"):
-        batch = range(start, min(start + BATCH_TILES, len(tiles)))
+    at_once = drawer.tile.batch_tiles
+    for start in track(range(0, len(tiles), at_once), "Drawing batches of tiles"):
+        batch = range(start, min(start + at_once, len(tiles)))
         drawings += drawer.draw([tiles.image(i) for i in batch])
 
     truths = [parse_caption(caption) for caption in tiles.captions]

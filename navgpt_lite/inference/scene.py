@@ -19,7 +19,6 @@ from navgpt_lite.terminal import log, track
 
 Window = tuple[int, int, int, int]  # x0, y0, x1, y1 in scene pixels
 
-BATCH_TILES = 64  # a batch takes as many steps as its longest answer, so large ones take fewer
 PART_SHARE = 0.6  # of a side: a window that is too dense is drawn again as four such parts
 MOST_DIVISIONS = 3
 
@@ -80,7 +79,7 @@ def _answers(
     """Draw each window that shows ground, in parts where the model runs out of tokens."""
     read = ((box, *scene.read(*box[:2], box[2] - box[0], box[3] - box[1])) for box in windows)
     with_ground = ((window, pixels, valid) for window, pixels, valid in read if valid.any())
-    while batch := list(islice(with_ground, BATCH_TILES)):
+    while batch := list(islice(with_ground, drawer.tile.batch_tiles)):
         drawings = drawer.draw([_as_tile(pixels, drawer.tile.size_px) for _, pixels, _ in batch])
         for (window, _, valid), drawing in zip(batch, drawings, strict=True):
             parts = []

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from navgpt_lite.model.head import FeatureShape
 from navgpt_lite.roads.geometry import to_pieces
-from navgpt_lite.roads.tile import Road, Roads
+from navgpt_lite.roads.tile import Roads
 
 FEWEST_CELLS = 48  # along a side
 WIDTH = 192
@@ -81,11 +81,13 @@ def road_loss(cells: Cells, roads: Sequence[Roads]) -> Tensor:
     return functional.binary_cross_entropy_with_logits(cells.road, target, reduction="sum")
 
 
-def confidence(road: Road, chances: NDArray[np.float32], size_px: int) -> float:
-    """Return the mean, along a road in pixels, of one tile's chances that a cell is road."""
-    pieces, _ = to_pieces([road * (len(chances) / size_px)], 1.0)
+def confidence(roads: Roads, chances: NDArray[np.float32], size_px: int) -> NDArray[np.float64]:
+    """Return the mean, along each road in pixels, of one tile's chances that a cell is road."""
+    pieces, owners = to_pieces([road * (len(chances) / size_px) for road in roads], 1.0)
     x, y = pieces.mean(axis=1).T - 0.5
-    return float(map_coordinates(chances, [y, x], order=1, mode="nearest").mean()) if len(x) else 0
+    along = map_coordinates(chances, [y, x], order=1, mode="nearest")
+    counts = np.bincount(owners, minlength=len(roads))
+    return np.bincount(owners, along, len(roads)) / counts.clip(min=1)
 
 
 def distances(start: Tensor, end: Tensor, side: int) -> Tensor:

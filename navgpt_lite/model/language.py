@@ -3,24 +3,15 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    AutoModelForCausalLM,
-    BitsAndBytesConfig,
-    DynamicCache,
-    PreTrainedConfig,
-)
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Cache, PreTrainedConfig
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
+from navgpt_lite.model.attention import PACKED, RoomyLayer, attention_dtype
 from navgpt_lite.model.hub import Repo, open_repo
 from navgpt_lite.model.prompts import Prompter, Style, load_prompter
 from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_config
@@ -31,33 +22,6 @@ BLIP2_PARTS = ("vision_model.", "qformer.", "query_tokens", "language_projection
 
 # On import, bitsandbytes warns that it lacks a CPU kernel which is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-
-
-def _packed_attention(
-    module: nn.Module,
-    query: Tensor,  # (1, heads, tokens, head width), as are key and value
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    lengths: list[int] | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """Attend within each packed sample. One masked product would cost the square of them all."""
-    # On a CPU, attention's backward pass and its decoding steps are several times slower in bf16.
-    dtype = torch.float32 if value.is_cpu else value.dtype
-    parts = [part.to(dtype) for part in (query, key, value)]
-    samples: Any = [(*parts, mask)]
-    if lengths is not None:
-        spans = pairwise(accumulate(lengths, initial=0))
-        masks = [None if mask is None else mask[..., a:b, a:b] for a, b in spans]
-        samples = zip(*(part.split(lengths, 2) for part in parts), masks, strict=True)
-    with torch.autocast(value.device.type, enabled=False):
-        seen = [sdpa_attention_forward(module, *sample, **options)[0] for sample in samples]
-    return torch.cat(seen, 1).to(value.dtype), None
-
-
-AttentionInterface.register("packed", _packed_attention)
-AttentionMaskInterface.register("packed", sdpa_mask)
 
 
 class LanguageModel(nn.Module):
@@ -87,7 +51,10 @@ class LanguageModel(nn.Module):
     @property
     def cached_token_bytes(self) -> int:
         """About what a stream keeps for each token: a key and a value in every layer."""
-        return 2 * self.config.num_hidden_layers * self.width * self.dtype.itemsize
+        config, size = self.config, attention_dtype(self.device, self.dtype).itemsize
+        heads = config.num_attention_heads
+        width = self.width // heads * getattr(config, "num_key_value_heads", heads)
+        return 2 * config.num_hidden_layers * width * size
 
     def embed(self, ids: Tensor | list[int]) -> Tensor:
         ids = torch.as_tensor(ids, dtype=torch.long, device=self.device)
@@ -133,7 +100,7 @@ class Stream:
     """Decoding state for rows that advance in step, so that none is ever padded."""
 
     def __init__(self, lm: LanguageModel) -> None:
-        self.lm, self.cache = lm, DynamicCache()
+        self.lm, self.cache = lm, Cache(layer_class_to_replicate=RoomyLayer)
 
     def __call__(self, embeds: Tensor) -> Tensor:
         """Read (rows, tokens, width) more, and return each row's last hidden state."""
@@ -151,7 +118,7 @@ def load_language_model(
     config = _first_layers(repo, recipe.lm_layers)
     prompter = load_prompter(repo, style)
     device = hardware.pick_device()
-    options = {"dtype": hardware.pick_dtype(device), "attn_implementation": "packed"}
+    options = {"dtype": hardware.pick_dtype(device), "attn_implementation": PACKED}
     if weights:
         if recipe.four_bit:
             options["quantization_config"] = BitsAndBytesConfig(

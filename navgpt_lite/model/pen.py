@@ -1,6 +1,7 @@
 """Greedy decoding for the pointer head: a pen for each tile, moved by the model's choices."""
 
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 import torch
@@ -108,11 +109,8 @@ def _peak(logits: Tensor, centres: Tensor) -> Tensor:
 
 def _drawing(hand: Hand, chances: np.ndarray, size_px: int) -> Drawing:
     cell_px = size_px / len(chances)
-
     strokes = [np.array(stroke) * cell_px for stroke in hand.strokes if len(stroke) > 1]
-    strokes = [
-        stroke for stroke in strokes if confidence(stroke, chances, size_px) >= LEAST_CONFIDENCE
-    ]
+    strokes = list(compress(strokes, confidence(strokes, chances, size_px) >= LEAST_CONFIDENCE))
     roads = canonical(connect(strokes, SNAP_CELLS * cell_px), size_px)
-    sure = [confidence(road, chances, size_px) for road in roads]
+    sure = confidence(roads, chances, size_px).tolist()
     return Drawing(write_caption(roads), roads, sure, hand.finished)

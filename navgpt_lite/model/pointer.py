@@ -84,13 +84,16 @@ class PointerHead(Head[Moves]):
         cells = self.cells(features["patches"])
         pens, stream = Pens(cells), lm.stream()
         stream(self._image(cells, features))
-        for _ in range(max_tokens):
-            canvas = pens.canvas
-            going = pens.move(*self._logits(canvas, stream(self._tokens(canvas)[:, None])))
-            if not len(going):
-                break
-            if len(going) < len(canvas.tile):
-                stream.keep(going)
+        # The head's products are small, and in 16 bits each new number of rows compiles a kernel.
+        with torch.autocast(cells.road.device.type, enabled=False):
+            for _ in range(max_tokens):
+                canvas = pens.canvas
+                hidden = stream(self._tokens(canvas)[:, None]).float()
+                going = pens.move(*self._logits(canvas, hidden))
+                if not len(going):
+                    break
+                if len(going) < len(canvas.tile):
+                    stream.keep(going)
         return pens.drawings(self.size_px)
 
     def _image(self, cells: Cells, features: Features) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +20,10 @@ from navgpt_lite.model.weights import read_tensors
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.tile import Drawing, Pixels, Roads, TileSpec
 
-DECODING_BYTES = 2**32  # for the keys and values of the tiles that are answered together
-USUAL_TOKENS = 256  # of a tile and its answer
+T = TypeVar("T")
+
+DECODING_SHARE = 1 / 8  # of the device's memory, for the keys and values of one batch of answers
+USUAL_TOKENS = 256  # most answers are shorter
 
 
 class RoadModel(nn.Module):
@@ -31,6 +33,7 @@ class RoadModel(nn.Module):
         self, recipe: ModelRecipe, tile: TileSpec, encoder: Encoder, lm: LanguageModel
     ) -> None:
         super().__init__()
+        hardware.tune_cpu()
         self.recipe, self.tile, self.encoder, self.lm = recipe, tile, encoder, lm
         self.origin = recipe  # differs for a merged model: the recipe that it was trained with
         self.device, self.dtype = encoder.device, encoder.dtype
@@ -63,21 +66,20 @@ class RoadModel(nn.Module):
         with hardware.autocast(self.device, self.dtype):
             return self.head.loss(self.lm, self._for_head(features), examples)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def decode(self, features: Features) -> list[Drawing]:
         was_training = self.training
         self.eval()
         try:
             with hardware.autocast(self.device, self.dtype), folding_lora(self.lm):
-                return self.head.decode(self.lm, self._for_head(features), self.recipe.max_tokens)
+                return self._answers(features)
         finally:
             self.train(was_training)
 
     def draw(self, images: Sequence[Pixels]) -> list[Drawing]:
         """Answer tiles of `tile.size_px` a side."""
-        at_once = max(1, DECODING_BYTES // max(1, USUAL_TOKENS * self.lm.cached_token_bytes))
         drawings = []
-        for batch in _batches(images, at_once):
+        for batch in _batches(images, self.tile.batch_tiles):
             parts = [self.encoder(some, self.reads) for some in _batches(batch, ENCODER_BATCH)]
             drawings += self.decode({n: torch.cat([part[n] for part in parts]) for n in self.reads})
         return drawings
@@ -103,6 +105,22 @@ class RoadModel(nn.Module):
                 f"layers that draw roads. {error}"
             ) from error
 
+    def _answers(self, features: Features) -> list[Drawing]:
+        """If memory could not hold every answer at its longest, redo the long ones apart."""
+        tiles, longest = list(range(len(features[self.reads[0]]))), self.recipe.max_tokens
+        fits = self._rows_that_fit(longest) >= len(tiles) or longest <= USUAL_TOKENS
+        drawings: dict[int, Drawing] = {}
+        for limit in [longest] if fits else [USUAL_TOKENS, longest]:
+            for rows in _batches(tiles, self._rows_that_fit(limit)):
+                some = self._for_head({name: features[name][rows] for name in self.reads})
+                drawings.update(zip(rows, self.head.decode(self.lm, some, limit), strict=True))
+            tiles = [tile for tile in tiles if not drawings[tile].complete]
+        return list(drawings.values())
+
+    def _rows_that_fit(self, answer_tokens: int) -> int:
+        row_bytes = (self.head.prefix_tokens + answer_tokens) * self.lm.cached_token_bytes
+        return max(1, int(DECODING_SHARE * hardware.device_bytes(self.device) / max(1, row_bytes)))
+
     def _for_head(self, features: Features) -> Features:
         features = {name: features[name].to(self.device, self.dtype) for name in self.reads}
         if self.qformer is not None:
@@ -123,8 +141,8 @@ def create_model(recipe: ModelRecipe, tile: TileSpec, weights: bool = True) -> R
     return model
 
 
-def _batches(images: Sequence[Pixels], size: int) -> list[Sequence[Pixels]]:
-    return [images[start : start + size] for start in range(0, len(images), size)]
+def _batches(items: Sequence[T], size: int) -> list[list[T]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
 def _build_head(

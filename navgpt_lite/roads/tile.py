@@ -17,6 +17,7 @@ Roads = list[Road]
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
 
 MIN_TILE_PX, MAX_TILE_PX = 16, 4096
+BATCH_TILES, BATCH_PIXELS = 128, 2**26
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class TileSpec:
             raise UserError(
                 f"--bands is three band numbers from 1, or one for grey, not {self.bands}."
             )
+
+    @property
+    def batch_tiles(self) -> int:
+        """How many to draw together. Many, as a batch takes as many steps as its longest answer."""
+        return min(BATCH_TILES, BATCH_PIXELS // self.size_px**2)
 
 
 @dataclass(frozen=True)

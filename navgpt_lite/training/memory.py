@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import psutil
-import torch
 from torch import nn
 
+from navgpt_lite.model.attention import attention_dtype
 from navgpt_lite.model.encoder import Encoder
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.model.token_loss import TOKEN_BYTES
@@ -29,13 +28,6 @@ class Memory:
     recompute: bool  # activation checkpointing
     peak_bytes: float
     limit_bytes: float
-
-
-def device_bytes(device: torch.device) -> int:
-    # The total, where what is free would size a resumed run differently.
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
 
 
 def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: int) -> Memory:
@@ -75,7 +67,7 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     config, size = model.lm.model.config, model.dtype.itemsize
     width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
     # Two norms in fp32; the query, key, value and attention's output; the gated MLP.
-    attention_size = 4 if model.device.type == "cpu" else size  # a CPU attends in fp32
+    attention_size = attention_dtype(model.device, model.dtype).itemsize
     layer = 2 * 4 * width + 4 * attention_size * width + 3 * size * inner
     if model.recipe.lora_rank:
         layer += size * (2 * width + inner)  # the inputs of the linear layers

@@ -11,12 +11,13 @@ from rich.filesize import decimal
 from navgpt_lite.cache_folder import CACHE_VARIABLE, cache_folder
 from navgpt_lite.data.dataset import TileDataset, Tiles
 from navgpt_lite.errors import UserError
+from navgpt_lite.model.device import device_bytes
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.terminal import track
 from navgpt_lite.training.cache import FeatureCache
-from navgpt_lite.training.memory import GIB, Memory, device_bytes, encoding_bytes, fit_memory
+from navgpt_lite.training.memory import GIB, Memory, encoding_bytes, fit_memory
 from navgpt_lite.training.schedule import Draw, Schedule
 
 FEATURE_BYTES = 2

@@ -79,7 +79,11 @@ def ours(workload: Workload, steered: bool = True) -> Work:
     model, features, scripts = _inputs(workload, steered)
 
     def work() -> list[str]:
-        with patch("navgpt_lite.model.digits.Answer", partial(Steered, iter(scripts))):
+        with (
+            patch("navgpt_lite.model.digits.Answer", partial(Steered, iter(scripts))),
+            # Like its rivals, it holds the whole batch. A script cannot be followed twice.
+            patch("navgpt_lite.model.road_model.DECODING_SHARE", 1000),
+        ):
             batches = _batches(features, BATCH_TILES)
             return [drawing.caption for batch in batches for drawing in model.decode(batch)]
 

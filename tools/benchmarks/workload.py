@@ -19,6 +19,7 @@ from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import load_recipe
 
 SCENE_PX, ROAD_PX = 784, 7
+MAPPED_PX = 1500  # at most, of the side of a given image
 LARGER = 10  # times the area
 
 
@@ -38,7 +39,7 @@ class Workload:
             ImageDraw.Draw(mask).line(road.ravel().tolist(), 255, ROAD_PX)
         Image.fromarray(pixels).save(self.root / "scene.tif")
         mapped = Image.open(self.scene or self.root / "scene.tif").convert("RGB")
-        width, height = (min(side, SCENE_PX) for side in mapped.size)
+        width, height = (min(side, MAPPED_PX) for side in mapped.size)
         mapped.crop((0, 0, width, height)).save(self.root / "mapped.tif")
         mask.save(self.root / "mask.tif")
         if not self.data:
