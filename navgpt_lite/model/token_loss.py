@@ -8,6 +8,7 @@ TOKEN_BYTES = 8 * BLOCK_WORDS  # a block's logits and a copy, in up to 32 bits
 # Most words' odds against the likeliest sum to less than this over a batch. They count in the
 # loss, but leaving them out of its gradient changes that less than rounding the logits does.
 NEGLIGIBLE_ODDS = 2**-14
+ROUND_WORDS = 256  # a CPU compiles a kernel for each size of product
 
 
 def token_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -39,9 +40,15 @@ def _loss_and_slope(
         fade, odds = (before.float() - peak).exp(), logits.sub_(peak).exp_()
         mass = mass * fade + odds.sum(0)
         if with_slope:
-            [likely] = torch.where(odds.sum(1) > NEGLIGIBLE_ODDS)
+            likely = _likely(odds.sum(1))
             pull.mul_(fade[:, None])
             pull += odds.index_select(0, likely).T @ words.index_select(0, likely)
     total = mass + (right_logit - peak).exp()
     slope = (pull - mass[:, None] * right) / total[:, None]
     return (total.log() + peak - right_logit).sum(), slope
+
+
+def _likely(odds: Tensor) -> Tensor:
+    """Return the words that are not negligible, and enough others to make a round number."""
+    count = int((odds > NEGLIGIBLE_ODDS).sum())
+    return odds.topk(min(count + -count % ROUND_WORDS, len(odds)), sorted=False).indices

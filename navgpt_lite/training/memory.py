@@ -10,7 +10,7 @@ from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.model.token_loss import TOKEN_BYTES
 
 GIB = 2**30
-MAX_MICRO_TOKENS = {"cuda": 8192, "cpu": 768}  # larger micro-batches are no faster
+MAX_MICRO_TOKENS = {"cuda": 8192, "cpu": 1536}  # larger micro-batches are no faster
 NF4_BYTES = 0.516  # four bits, and a double-quantized scale for each block
 TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
 POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
