@@ -17,6 +17,11 @@ def replacing(target: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
         draft = Path(scratch, target.name)
         yield draft
-        if draft.is_dir() and target.is_dir():
-            target.rename(draft.with_name(f"{draft.name}.old"))
-        draft.replace(target)
+        old = draft.with_name(f"{draft.name}.old")
+        try:
+            if draft.is_dir() and target.is_dir():
+                target.rename(old)
+            draft.replace(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)

@@ -132,7 +132,7 @@ def plan(paths: list[str], out: str | None) -> list[Job]:
     for path in (path for job in jobs for path in (job.roads, job.overlay)):
         if path and path.exists() and not export.is_ours(path):
             raise UserError(
-                f"{path} exists, and nothing shows that predict wrote it. "
+                f"{path} exists, and predict did not write it, or it has been edited since. "
                 "Choose another --out, or remove it."
             )
     return jobs

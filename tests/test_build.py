@@ -180,9 +180,12 @@ def test_a_failed_build_leaves_the_earlier_dataset_whole(build, tmp_path, monkey
 def test_files_of_the_user_are_never_replaced(build, tmp_path):
     with pytest.raises(UserError, match="not a dataset"):
         build(out=tmp_path)
-    (build().out / "notes.txt").write_text("mine")
-    with pytest.raises(UserError, match=r"would delete .*notes\.txt"):
-        build()
+    out = build().out
+    for mine in "notes.txt", "data/train-more.parquet":
+        (out / mine).write_text("mine")
+        with pytest.raises(UserError, match=f"would delete .*{mine}"):
+            build()
+        (out / mine).unlink()
 
 
 @pytest.mark.parametrize(

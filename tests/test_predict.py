@@ -1,4 +1,6 @@
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import networkx as nx
@@ -161,6 +163,19 @@ def test_a_presence_model_gives_a_caption_and_explains_the_missing_file(predict,
     assert not (tmp_path / "roads.geojson").exists()
 
 
+@pytest.mark.parametrize("name", ["roads.geojson", "roads.graphml", "roads.gpkg"])
+def test_its_own_output_is_replaced_until_someone_corrects_it(predict, tmp_path, name):
+    assert predict("scene.png", "--out", name)[0] == predict("scene.png", "--out", name)[0] == 0
+    if name.endswith(".gpkg"):
+        with closing(sqlite3.connect(name)) as database, database:
+            database.execute("DELETE FROM roads WHERE fid = 1")
+    else:
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace("confidence", "checked"))
+    corrected = (tmp_path / name).read_bytes()
+    status, _, err = predict("scene.png", "--out", name)
+    assert status == 1 and "edited since" in err and (tmp_path / name).read_bytes() == corrected
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
@@ -169,9 +184,9 @@ def test_a_presence_model_gives_a_caption_and_explains_the_missing_file(predict,
         ("tile.png scene.geojson --out out", "not an image"),
         ("scene.png --out roads.shp", "names no format"),
         ("scene.png --out scene.png", "image being mapped"),
-        ("scene.png --out .", "nothing shows that predict wrote it"),
-        ("scene.png --out scene.geojson", "nothing shows"),
-        ("scene.png --out scene.jpg", "nothing shows"),
+        ("scene.png --out .", "predict did not write it"),
+        ("scene.png --out scene.geojson", "did not write"),
+        ("scene.png --out scene.jpg", "did not write"),
         ("scene.png --out city.gpkg", "other layers"),
         ("scene.png --out tile.png/out", "not a folder"),
         ("scene.png tile.png --out roads.gpkg", "Give --out a folder"),

@@ -1,9 +1,10 @@
 """Writing mapped roads: GeoJSON, GeoPackage, GraphML, SpaceNet's CSV and pictures."""
 
 import csv
+import hashlib
 import io
 import json
-import mmap
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ ROAD_SUFFIXES = (".geojson", ".json", ".gpkg", ".graphml", ".csv")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 LAYER = "roads"
 GENERATOR = "navgpt_lite predict"  # in each file that has room for a signature
+UNSEALED, SEAL = f"{GENERATOR} {0:016}", re.compile(GENERATOR.encode() + b" [0-9a-f]{16}")
 PIXEL_DECIMALS = 2
 DEGREE_DECIMALS = 8  # about a millimetre
 
@@ -125,11 +127,17 @@ def check_target(path: Path, inputs: Iterable[Path]) -> None:
 
 
 def is_ours(path: Path) -> bool:
-    """Tell whether a file is empty, or the output of an earlier run. A CSV cannot show that."""
-    if not path.stat().st_size:
-        return True
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(GENERATOR.encode()) >= 0
+    """Tell whether a file is empty, an overlay, or roads as an earlier run left them."""
+    content = path.read_bytes()
+    if path.suffix.lower() in PICTURE_SUFFIXES:
+        return not content or GENERATOR.encode() in content
+    return not content or (SEAL.search(content) is not None and _sealed(content) == content)
+
+
+def _sealed(content: bytes) -> bytes:
+    """Put the file's own digest in its signature, so that any edit shows."""
+    digest = hashlib.sha256(SEAL.sub(b"", content)).hexdigest()[:16]
+    return SEAL.sub(f"{GENERATOR} {digest}".encode(), content)
 
 
 def write_roads(layers: Sequence[RoadLayer], path: Path) -> None:
@@ -143,7 +151,9 @@ def write_roads(layers: Sequence[RoadLayer], path: Path) -> None:
             case ".graphml", [layer]:
                 _write_graphml(layer, draft)
             case ".geojson" | ".json", [layer]:
-                draft.write_text(json.dumps(as_geojson(layer)) + "\n", encoding="utf-8")
+                signed = as_geojson(layer) | {"generator": UNSEALED}
+                draft.write_text(json.dumps(signed) + "\n", encoding="utf-8")
+        draft.write_bytes(_sealed(draft.read_bytes()))
 
 
 def write_picture(picture: Image.Image, path: Path) -> None:
@@ -166,7 +176,7 @@ def _write_csv(layers: Sequence[RoadLayer], path: Path) -> None:
 
 def _write_graphml(layer: RoadLayer, path: Path) -> None:
     graph = as_graph(layer)
-    graph.graph["created_with"] = GENERATOR
+    graph.graph["created_with"] = UNSEALED
     # osmnx cannot load a file with typed attributes: it expects text, and converts that itself.
     for *_, values in [(graph.graph,), *graph.nodes(data=True), *graph.edges(data=True)]:
         values.update({name: str(value) for name, value in values.items()})
@@ -186,7 +196,7 @@ def _write_geopackage(layer: RoadLayer, path: Path) -> None:
             driver="GPKG",
             geometry_type="LineString",
             crs=None if layer.lonlat is None else "EPSG:4326",
-            layer_metadata={"generator": GENERATOR},
+            layer_metadata={"generator": UNSEALED},
         )
     path.write_bytes(file.getvalue())
 

@@ -25,7 +25,8 @@ Row = dict[str, Any]
 
 CONTACT_SHEET, CARD = "contact_sheet.png", "README.md"
 GROUP_BYTES = 1 << 20  # reading one tile reads its whole row group
-OUR_FILES = (MANIFEST, CONTACT_SHEET, CARD, "data", "data/*.parquet", ".DS_Store")
+SPLIT_FILES = f"data/*-{'[0-9a-f]' * 16}.parquet"
+OUR_FILES = (MANIFEST, CONTACT_SHEET, CARD, "data", SPLIT_FILES, ".DS_Store")
 
 
 @dataclass(frozen=True)
