@@ -257,3 +257,10 @@ def test_an_adapter_from_the_hub_may_not_name_local_bases(adapter, hub):
     hub.add("stranger/roads", adapter)
     with pytest.raises(UserError, match="names the local path"):
         load_model("stranger/roads")
+
+
+def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(UserError, match="no model at runs/cpuu"):
+        load_model("runs/cpuu")

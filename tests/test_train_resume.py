@@ -1,6 +1,7 @@
 """Runs that are stopped, killed, shared among processes, or begun in the wrong folder."""
 
 import json
+import os
 import random
 import shutil
 import signal
@@ -15,6 +16,7 @@ from training_runs import command, metrics, processes, run_in_child, saved_weigh
 
 from navgpt_lite.cache_folder import CACHE_VARIABLE
 from navgpt_lite.cli import main
+from navgpt_lite.model.hub import open_repo
 from navgpt_lite.training.folder import list_checkpoints
 from navgpt_lite.training.monitor import Monitor
 
@@ -139,6 +141,17 @@ def test_a_dataset_may_move_but_not_change(tiny, data, stopped, tmp_path, capsys
     assert "changed since: the training tiles" in capsys.readouterr().err
     assert main(command(tiny, shutil.copytree(data, tmp_path / "moved"), output)) == 0
     assert "Resuming from step 3" in capsys.readouterr().err
+
+
+def test_a_local_language_model_may_not_change(tiny, data, stopped, tmp_path, capsys):
+    output, weights = shutil.copytree(stopped, tmp_path / "run"), open_repo(tiny.vicuna).weights()
+    before = weights[0].stat()
+    try:
+        weights[0].touch()
+        assert main(command(tiny, data, output)) == 1
+    finally:
+        os.utime(weights[0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "changed since: the language model's weights" in capsys.readouterr().err
 
 
 def test_a_finished_run_is_not_overwritten(tiny, data, unbroken, capsys):

@@ -149,6 +149,13 @@ def test_float16_gradients_are_scaled_so_that_they_do_not_vanish(fit):
     assert moved(torch.float32) == 0 and moved(torch.float16) > 0.01
 
 
+def test_float16_gradients_that_no_scale_makes_finite_stop_the_run(fit):
+    model = RoadCounter(lambda model, loss: loss + (loss - loss.detach()).sqrt())
+    model.dtype = torch.float16
+    with pytest.raises(UserError, match=r"gradient became (nan|inf) after step 16"):
+        fit(model, max_steps=30)
+
+
 def test_a_damaged_checkpoint_is_skipped_for_the_one_before(fit, tmp_path):
     unbroken, resumed = RoadCounter(), RoadCounter()
     fit(unbroken, save_every=3)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.encoder import Encoder, open_encoder
-from navgpt_lite.model.hub import Repo, is_local, open_repo
+from navgpt_lite.model.hub import Repo, is_local, open_model, open_repo
 from navgpt_lite.model.language import LORA_SCALE, load_language_model
 from navgpt_lite.model.manifest import (
     MANIFEST,
@@ -61,7 +61,7 @@ def save_adapter(model: RoadModel, folder: Path, training: dict[str, Any] | None
 
 def load_model(source: str | Path) -> RoadModel:
     """Load an adapter or a merged model, from a folder or by its Hub id."""
-    repo = open_repo(str(source))
+    repo = open_model(source)
     manifest = read_manifest(repo)
     fetch_files(repo, manifest)
     is_adapter = manifest.kind == "adapter"

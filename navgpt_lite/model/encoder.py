@@ -53,6 +53,8 @@ class Encoder(ABC):
             )
         self.device = hardware.pick_device()
         self.dtype = hardware.pick_dtype(self.device)
+        if self.device.type == "cpu":
+            hardware.tune_cpu()
         self._network: nn.Module | None = None
 
     @torch.no_grad()
@@ -77,8 +79,7 @@ class Encoder(ABC):
     @property
     def fingerprint(self) -> str:
         """Changes whenever the features could. Needs no download."""
-        local = [] if self.repo.revision else self.weight_files()
-        stamps = [(path.stat().st_size, path.stat().st_mtime_ns) for path in local]
+        stamps = self.repo.stamps(self.weight_files)
         identity = (self.pinned, stamps, self.layers, self.preprocessing)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 

@@ -1,7 +1,7 @@
 """Models by folder or Hub id: which files are fetched, and what to do when that fails."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,11 @@ class Repo:
     def pinned(self) -> str:
         """A name that `open_repo` resolves to these same files, from any directory."""
         return f"{self.name}@{self.revision}" if self.revision else str(self.folder)
+
+    def stamps(self, files: Callable[[], list[Path]]) -> list[tuple[int, int]]:
+        """Return what changes when a local folder's `files` do. A commit's never change."""
+        local = [] if self.revision else files()
+        return [(path.stat().st_size, path.stat().st_mtime_ns) for path in local]
 
     def find(self, filename: str) -> Path | None:
         """Return one of the repo's files, fetched if need be, or None if it has no such file."""
@@ -81,6 +86,16 @@ def open_repo(name: str, first: tuple[str, ...] = CONFIGS) -> Repo:
     except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that another tool filled
         listing = frozenset()
     return Repo(repo_id, folder, folder.name, listing)
+
+
+def open_model(source: str | Path) -> Repo:
+    """Resolve a MODEL. A mistyped `runs/cpu` must not become a stranger's repo of that name."""
+    path = Path(source).expanduser()
+    if not path.exists() and "@" not in path.name and path.parent.name and path.parent.is_dir():
+        raise UserError(
+            f"there is no model at {source}. Check the path, or end a Hub id with @main."
+        )
+    return open_repo(str(source))
 
 
 def location(name: str) -> str:

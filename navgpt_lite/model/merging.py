@@ -13,7 +13,7 @@ from torch import Tensor
 from navgpt_lite.atomic import replacing
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.adapter import ENCODER_FOLDER, HEAD, LM_FOLDER, load_model
-from navgpt_lite.model.hub import open_repo
+from navgpt_lite.model.hub import open_model
 from navgpt_lite.model.language import LanguageModel
 from navgpt_lite.model.manifest import MANIFEST, Manifest, list_files, read_manifest
 from navgpt_lite.model.road_model import RoadModel
@@ -33,9 +33,8 @@ def merge_model(source: str | Path, out: str | Path, four_bit: bool = False) -> 
     and changes some answers.
     """
     out = Path(out)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Choose a new folder, or remove this one.")
-    repo = open_repo(str(source))
+    _check_empty(out)
+    repo = open_model(source)
     manifest = read_manifest(repo)
     if manifest.kind == "merged":
         raise UserError(f"{repo.name} is already merged. Use it as it is, or give its adapter.")
@@ -59,6 +58,12 @@ def write_merged(model: RoadModel, manifest: Manifest, out: Path) -> None:
             _write_shards(_folded(model.lm), draft / LM_FOLDER)
         merged = manifest.model_copy(update={"kind": "merged", "files": list_files(draft)})
         (draft / MANIFEST).write_text(merged.text(), encoding="utf-8")
+        _check_empty(out)  # minutes may have passed
+
+
+def _check_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Choose a new folder, or remove this one.")
 
 
 def _folded(lm: LanguageModel) -> Iterator[tuple[str, Tensor]]:

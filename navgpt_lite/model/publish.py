@@ -10,7 +10,7 @@ from huggingface_hub.utils import httpx, validate_repo_id
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.card import write_card
-from navgpt_lite.model.hub import is_local, location, open_repo
+from navgpt_lite.model.hub import is_local, location, open_model, open_repo
 from navgpt_lite.model.manifest import MANIFEST, Manifest, fetch_files, read_manifest
 from navgpt_lite.recipe import ModelRecipe
 
@@ -64,7 +64,7 @@ def push_model(
 
     `evaluation` goes on the card: what `evaluate --json` prints, and the name of its "split".
     """
-    repo = open_repo(str(source))
+    repo = open_model(source)
     manifest = read_manifest(repo)
     earlier = check_push(manifest.model if manifest.kind == "adapter" else None, repo_id, public)
     fetch_files(repo, manifest)

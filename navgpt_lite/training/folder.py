@@ -100,7 +100,7 @@ def claim_folder(recipe: Recipe) -> Iterator[None]:
 def check_inputs(output: Path, fingerprints: dict[str, str]) -> None:
     """Record what the run learns from, and refuse to resume if any of it has changed."""
     before = (_read_record(output) or {}).get("inputs", fingerprints)
-    changed = [name for name in before | fingerprints if before.get(name) != fingerprints.get(name)]
+    changed = [name for name in before if before[name] != fingerprints.get(name)]
     if changed and list_checkpoints(output):
         raise UserError(
             f"{output} holds an unfinished run, and these have changed since: "

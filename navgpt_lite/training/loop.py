@@ -26,7 +26,6 @@ from navgpt_lite.training.schedule import Draw, Schedule
 from navgpt_lite.training.state import Progress, TrainingState
 
 MAX_GRADIENT_NORM = 1.0
-DEFAULT_BUDGET = Budget(tokens=4096, prefix_tokens=0)
 
 
 def start_accelerator(output: Path, tracker: str | None = None) -> Accelerator:
@@ -51,7 +50,7 @@ class Trainer:
         train: FeatureCache,
         held_out: FeatureCache | None,
         output: Path,
-        budget: Budget = DEFAULT_BUDGET,
+        budget: Budget,
     ) -> None:
         self.model, self.schedule, self.output, self.budget = model, schedule, output, budget
         self.train, self.held_out = train, held_out
@@ -125,7 +124,7 @@ class Trainer:
         norm = accelerator.clip_grad_norm_(state.weights.values(), MAX_GRADIENT_NORM)
         [total] = self._sum(float(sum(losses)))
         self._check_finite("loss", total)
-        if not state.scaler.is_enabled():  # the scaler skips a step that overflows
+        if state.scaler.get_scale() <= 1:  # above that, the scaler skips the step and scales less
             self._check_finite("gradient", float(norm))
         return total, round(tokens)
 

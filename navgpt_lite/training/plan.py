@@ -132,6 +132,7 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
             "the validation tiles": validation.fingerprint if validation else "",
             "the encoder": model.encoder.fingerprint,
             "the language model": model.lm.repo.pinned,
+            "the language model's weights": str(model.lm.repo.stamps(model.lm.repo.weights)),
         },
         device=f"{model.device.type}, {str(model.dtype).removeprefix('torch.')}",
         trained_parameters=sum(w.numel() for w in model.parameters() if w.requires_grad),
