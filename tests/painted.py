@@ -39,8 +39,9 @@ class Tracer:
         self.most_roads, self.batches = most_roads, []
 
     def draw(self, images):
-        self.batches.append(len(images))
-        return [self._draw(image) for image in images]
+        drawings = [self._draw(image) for image in images]
+        self.batches.append(len(drawings))
+        return drawings
 
     def _draw(self, image):
         assert image.shape == (128, 128, 3)

@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 GDAL, TORCH = {"rasterio", "pyogrio"}, {"torch", "transformers"}
-BASE = {"atomic", "cache_folder", "errors", "recipe", "recipe_file", "terminal"}
+BASE = {"atomic", "batching", "cache_folder", "errors", "recipe", "recipe_file", "terminal"}
 # Each layer, the layers that it may use, and the libraries that it may not.
 LAYERS = {
     "roads": (set(), GDAL | TORCH),

@@ -12,7 +12,7 @@ the same tiles and stitching as `predict` uses, into FOLDER/STEM.geojson for `na
 import argparse
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from navgpt_lite.batching import batches
 from navgpt_lite.data.dataset import open_dataset
 from navgpt_lite.data.pairing import find_files
 from navgpt_lite.data.raster import RASTER_SUFFIXES
@@ -28,7 +29,7 @@ from navgpt_lite.inference.evaluation import evaluate_tiles
 from navgpt_lite.inference.scene import map_roads
 from navgpt_lite.model.cells import CellProjection, confidence, road_loss
 from navgpt_lite.model.device import autocast, pick_device, pick_dtype
-from navgpt_lite.model.encoder import Encoder, open_encoder
+from navgpt_lite.model.encoder import ENCODER_BATCH, Encoder, open_encoder
 from navgpt_lite.model.head import Features
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import load_recipe
@@ -39,11 +40,13 @@ from navgpt_lite.roads.scores import pool, tally_roads
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.tile import Drawing, Pixels, Roads, TileSpec
 from navgpt_lite.terminal import log
+from navgpt_lite.training.batches import Budget
 from navgpt_lite.training.cache import FeatureCache
 from navgpt_lite.training.loop import Trainer
 from navgpt_lite.training.schedule import Schedule
 
 READS = ("patches",)
+WHOLE_STEPS = Budget(tokens=4096, prefix_tokens=0)
 THRESHOLDS = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 GAP_PX = 10.0
 
@@ -85,8 +88,9 @@ class MaskModel(nn.Module):
             drawings.append(Drawing(write_caption(roads), roads, sure))
         return drawings
 
-    def draw(self, images: Sequence[Pixels]) -> list[Drawing]:
-        return self.decode(self.encoder(images, READS))
+    def draw(self, images: Iterable[Pixels]) -> list[Drawing]:
+        encoded = (self.encoder(some, READS) for some in batches(images, ENCODER_BATCH))
+        return [drawing for features in encoded for drawing in self.decode(features)]
 
 
 def train_baseline(recipe: Recipe) -> MaskModel:
@@ -101,7 +105,7 @@ def train_baseline(recipe: Recipe) -> MaskModel:
     torch.manual_seed(recipe.seed)
     model = MaskModel(encoder, dataset.tile)
     with tempfile.TemporaryDirectory() as scratch:
-        Trainer(model, schedule, train, held_out, Path(scratch)).fit()
+        Trainer(model, schedule, train, held_out, Path(scratch), WHOLE_STEPS).fit()
 
     features = held_out.read(range(len(held_out.tiles)))
 

@@ -18,7 +18,7 @@ A recipe is a YAML file that says what to [train](training.md). Give its path, o
 a bundled one. Any key can be replaced on the command line:
 
 ```sh
-navgpt-lite train cpu data.path=tiles output=runs/first train.learning_rate=1e-3
+navgpt-lite train cpu data.path=tiles output=runs/slower train.learning_rate=1e-3
 navgpt-lite train cpu data.path=tiles "model.encoder_layers=[6, 12]" train.max_minutes=null
 ```
 

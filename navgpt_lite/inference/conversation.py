@@ -5,7 +5,7 @@ answers agree. Any other question goes to the untuned language model, which sees
 """
 
 import hashlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -157,13 +157,11 @@ class _DrawnOnce:
         self.tile, self._drawer = drawer.tile, drawer
         self._drawn: dict[bytes, Drawing] = {}
 
-    def draw(self, images: Sequence[Pixels]) -> list[Drawing]:
-        keys = [hashlib.sha256(image.tobytes()).digest() for image in images]
-        new = {
-            key: image for key, image in zip(keys, images, strict=True) if key not in self._drawn
-        }
-        self._drawn |= zip(new, self._drawer.draw(list(new.values())), strict=True)
-        return [self._drawn[key] for key in keys]
+    def draw(self, images: Iterable[Pixels]) -> list[Drawing]:
+        keyed = [(hashlib.sha256(image.tobytes()).digest(), image) for image in images]
+        new = {key: image for key, image in keyed if key not in self._drawn}
+        self._drawn |= zip(new, self._drawer.draw(new.values()), strict=True)
+        return [self._drawn[key] for key, _ in keyed]
 
 
 def with_unit(road_length: float, scene: Scene) -> str:

@@ -152,12 +152,7 @@ def evaluate_model(model: Drawer, data: str | Path, split: str = "test") -> Eval
 def evaluate_tiles(drawer: Drawer, tiles: Tiles, resolution_m: float | None = None) -> Evaluation:
     """Score `drawer` on `tiles`, whose pixels are by default as large as the drawer's own."""
     resolution_m = resolution_m or drawer.tile.resolution_m
-    drawings: list[Drawing] = []
-    at_once = drawer.tile.batch_tiles
-    for start in track(range(0, len(tiles), at_once), "Drawing batches of tiles"):
-        batch = range(start, min(start + at_once, len(tiles)))
-        drawings += drawer.draw([tiles.image(i) for i in batch])
-
+    drawings = drawer.draw(map(tiles.image, track(range(len(tiles)), "Drawing tiles")))
     truths = [parse_caption(caption) for caption in tiles.captions]
     answers = [_read(drawing) for drawing in drawings]
     tallies = None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import chain, islice, product, tee
 
 import numpy as np
 
@@ -79,8 +79,10 @@ def _answers(
     """Draw each window that shows ground, in parts where the model runs out of tokens."""
     read = ((box, *scene.read(*box[:2], box[2] - box[0], box[3] - box[1])) for box in windows)
     with_ground = ((window, pixels, valid) for window, pixels, valid in read if valid.any())
-    while batch := list(islice(with_ground, drawer.tile.batch_tiles)):
-        drawings = drawer.draw([_as_tile(pixels, drawer.tile.size_px) for _, pixels, _ in batch])
+    for first in with_ground:
+        # The drawer reads each tile as it needs it, so the progress bar follows its work.
+        batch, shown = tee(chain([first], islice(with_ground, drawer.tile.batch_tiles - 1)))
+        drawings = drawer.draw(_as_tile(pixels, drawer.tile.size_px) for _, pixels, _ in shown)
         for (window, _, valid), drawing in zip(batch, drawings, strict=True):
             parts = []
             if divisions and not drawing.complete:

@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -23,12 +23,16 @@ class RoomyLayer(DynamicLayer):
 
     room: Tensor  # (2, rows, heads, tokens or more, head width)
 
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         new, held = torch.stack([key_states, value_states]), self.get_seq_length()
         if not self.is_initialized:
-            self.room = new[..., :0, :].to(attention_dtype(new.device, new.dtype))
+            self.room = new[..., :0, :].to(self.dtype)
             self.is_initialized = True
         tokens = held + new.shape[3]
         if tokens > self.room.shape[3]:
@@ -44,7 +48,7 @@ class RoomyLayer(DynamicLayer):
 
 
 def _attend(
-    module: nn.Module,
+    module: Any,
     query: Tensor,  # (rows, heads, tokens, head width), as are key and value
     key: Tensor,
     value: Tensor,
@@ -53,7 +57,8 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attend within each packed sample. One masked product would cost the square of them all."""
-    parts = [part.to(attention_dtype(value.device, value.dtype)) for part in (query, key, value)]
+    dtype = attention_dtype(value.device, module.config.dtype)
+    parts = [part.to(dtype) for part in (query, key, value)]
     samples: Any = [(*parts, mask)]
     if lengths is not None:
         spans = pairwise(accumulate(lengths, initial=0))

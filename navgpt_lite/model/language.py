@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Cache, PreTrainedConfig
+from transformers.utils.versions import require_version
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
@@ -18,8 +19,11 @@ from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_confi
 from navgpt_lite.recipe import ModelRecipe
 
 LORA_SCALE = 2  # alpha / rank
+IDLE_SHARE = 1 / 8  # of a stream's rows
 BLIP2_PARTS = ("vision_model.", "qformer.", "query_tokens", "language_projection.")
 
+# An older release, as a ready-made GPU image may hold, would ignore the cache and decode nonsense.
+require_version("transformers>=5.27", "Run `pip install` on navgpt_lite again.")
 # On import, bitsandbytes warns that it lacks a CPU kernel which is never used here.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
@@ -49,12 +53,16 @@ class LanguageModel(nn.Module):
         return self.output_weight.dtype
 
     @property
+    def attention_dtype(self) -> torch.dtype:
+        return attention_dtype(self.device, self.dtype)
+
+    @property
     def cached_token_bytes(self) -> int:
         """About what a stream keeps for each token: a key and a value in every layer."""
-        config, size = self.config, attention_dtype(self.device, self.dtype).itemsize
-        heads = config.num_attention_heads
-        width = self.width // heads * getattr(config, "num_key_value_heads", heads)
-        return 2 * config.num_hidden_layers * width * size
+        config, heads = self.config, self.config.num_attention_heads
+        head_width = getattr(config, "head_dim", None) or self.width // heads
+        width = head_width * getattr(config, "num_key_value_heads", heads)
+        return 2 * config.num_hidden_layers * width * self.attention_dtype.itemsize
 
     def embed(self, ids: Tensor | list[int]) -> Tensor:
         ids = torch.as_tensor(ids, dtype=torch.long, device=self.device)
@@ -100,14 +108,25 @@ class Stream:
     """Decoding state for rows that advance in step, so that none is ever padded."""
 
     def __init__(self, lm: LanguageModel) -> None:
-        self.lm, self.cache = lm, Cache(layer_class_to_replicate=RoomyLayer)
+        layers: Any = [RoomyLayer(lm.attention_dtype) for _ in range(lm.config.num_hidden_layers)]
+        self.lm, self.cache = lm, Cache(layers)
+        self.slots: Tensor | None = None  # the cache's row for each of ours, once some have left
+        self.held = 0
 
     def __call__(self, embeds: Tensor) -> Tensor:
         """Read (rows, tokens, width) more, and return each row's last hidden state."""
-        return self.lm.run(embeds, cache=self.cache, use_cache=True)[:, -1]
+        if self.slots is None:
+            self.held, self.slots = len(embeds), torch.arange(len(embeds), device=embeds.device)
+        padded = embeds.new_zeros(self.held, *embeds.shape[1:]).index_copy_(0, self.slots, embeds)
+        return self.lm.run(padded, cache=self.cache, use_cache=True)[self.slots, -1]
 
     def keep(self, rows: Tensor) -> None:
-        self.cache.batch_select_indices(rows.to(self.lm.device))
+        """Go on with these rows. Others idle until enough have left to be worth a copy."""
+        assert self.slots is not None
+        self.slots = self.slots[rows.to(self.slots.device)]
+        if len(rows) <= (1 - IDLE_SHARE) * self.held:
+            self.cache.batch_select_indices(self.slots)
+            self.slots = None
 
 
 def load_language_model(

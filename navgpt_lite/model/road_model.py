@@ -1,26 +1,25 @@
 """The whole model: a frozen encoder, a language model, and the head that is trained."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from navgpt_lite.batching import batches
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
 from navgpt_lite.model.encoder import ENCODER_BATCH, Encoder, open_encoder
 from navgpt_lite.model.folding import folding_lora
 from navgpt_lite.model.head import Example, Features, Head
-from navgpt_lite.model.hub import open_file
 from navgpt_lite.model.language import LanguageModel, load_language_model
-from navgpt_lite.model.weights import read_tensors
+from navgpt_lite.model.minigpt4 import start_from_minigpt4
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.tile import Drawing, Pixels, Roads, TileSpec
-
-T = TypeVar("T")
 
 DECODING_SHARE = 1 / 8  # of the device's memory, for the keys and values of one batch of answers
 USUAL_TOKENS = 256  # most answers are shorter
@@ -33,7 +32,6 @@ class RoadModel(nn.Module):
         self, recipe: ModelRecipe, tile: TileSpec, encoder: Encoder, lm: LanguageModel
     ) -> None:
         super().__init__()
-        hardware.tune_cpu()
         self.recipe, self.tile, self.encoder, self.lm = recipe, tile, encoder, lm
         self.origin = recipe  # differs for a merged model: the recipe that it was trained with
         self.device, self.dtype = encoder.device, encoder.dtype
@@ -76,11 +74,11 @@ class RoadModel(nn.Module):
         finally:
             self.train(was_training)
 
-    def draw(self, images: Sequence[Pixels]) -> list[Drawing]:
+    def draw(self, images: Iterable[Pixels]) -> list[Drawing]:
         """Answer tiles of `tile.size_px` a side."""
+        encoded = (self.encoder(some, self.reads) for some in batches(images, ENCODER_BATCH))
         drawings = []
-        for batch in _batches(images, self.tile.batch_tiles):
-            parts = [self.encoder(some, self.reads) for some in _batches(batch, ENCODER_BATCH)]
+        for parts in batches(encoded, math.ceil(self.tile.batch_tiles / ENCODER_BATCH)):
             drawings += self.decode({n: torch.cat([part[n] for part in parts]) for n in self.reads})
         return drawings
 
@@ -111,7 +109,7 @@ class RoadModel(nn.Module):
         fits = self._rows_that_fit(longest) >= len(tiles) or longest <= USUAL_TOKENS
         drawings: dict[int, Drawing] = {}
         for limit in [longest] if fits else [USUAL_TOKENS, longest]:
-            for rows in _batches(tiles, self._rows_that_fit(limit)):
+            for rows in batches(tiles, self._rows_that_fit(limit)):
                 some = self._for_head({name: features[name][rows] for name in self.reads})
                 drawings.update(zip(rows, self.head.decode(self.lm, some, limit), strict=True))
             tiles = [tile for tile in tiles if not drawings[tile].complete]
@@ -136,13 +134,11 @@ def create_model(recipe: ModelRecipe, tile: TileSpec, weights: bool = True) -> R
     """
     encoder = open_encoder(recipe, tile.size_px)
     model = RoadModel(recipe, tile, encoder, load_language_model(recipe, weights))
+    if recipe.projection_from and recipe.head != "digits":
+        raise UserError("model.projection_from needs model.head=digits. Change one of the two.")
     if recipe.projection_from:
-        _start_from_minigpt4(model, recipe.projection_from)
+        start_from_minigpt4(model.head.get_submodule("projection"), recipe.projection_from)
     return model
-
-
-def _batches(items: Sequence[T], size: int) -> list[list[T]]:
-    return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
 def _build_head(
@@ -155,22 +151,3 @@ def _build_head(
     from navgpt_lite.model.pointer import PointerHead
 
     return PointerHead(recipe, encoder.shape, lm, size_px)
-
-
-def _start_from_minigpt4(model: RoadModel, source: str) -> None:
-    if model.recipe.head != "digits":
-        raise UserError("model.projection_from needs model.head=digits. Change one of the two.")
-    repo, filename = open_file(source)
-    found = read_tensors(repo.file(filename))
-    projection = model.head.get_submodule("projection")
-    start = {}
-    for name, slot in projection.state_dict().items():
-        if not isinstance(tensor := found.get(f"llama_proj.{name}"), Tensor):
-            raise UserError(f"{source} has no llama_proj.{name}. Give a MiniGPT-4 checkpoint.")
-        if tensor.shape != slot.shape:
-            raise UserError(
-                f"llama_proj.{name} in {source} is {tuple(tensor.shape)}, but these base "
-                f"models need {tuple(slot.shape)}. Give the checkpoint that was made for them."
-            )
-        start[name] = tensor
-    projection.load_state_dict(start)

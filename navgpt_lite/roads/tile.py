@@ -3,7 +3,7 @@
 Pixel coordinates are continuous, x right and y down from the image's top-left corner.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,7 +17,7 @@ Roads = list[Road]
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
 
 MIN_TILE_PX, MAX_TILE_PX = 16, 4096
-BATCH_TILES, BATCH_PIXELS = 128, 2**26
+BATCH_TILES, BATCH_PIXELS = 256, 2**26
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,4 @@ class Drawer(Protocol):
     @property
     def tile(self) -> TileSpec: ...
 
-    def draw(self, images: Sequence[Pixels]) -> list[Drawing]: ...
+    def draw(self, images: Iterable[Pixels]) -> list[Drawing]: ...

@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 from safetensors import SafetensorError
 
+from navgpt_lite.batching import batches
 from navgpt_lite.cache_folder import cache_folder
 from navgpt_lite.data.dataset import Tiles
 from navgpt_lite.errors import UserError
@@ -44,10 +45,8 @@ class FeatureCache:
             if missing:
                 log.info(f"Encoding {len(missing):,} tiles into {self.folder}")
             # Rounding can depend on the batch, so an interrupted fill goes on with the same ones.
-            batches = [
-                ordered[i : i + ENCODER_BATCH] for i in range(0, len(ordered), ENCODER_BATCH)
-            ]
-            for batch in track([b for b in batches if missing.intersection(b)], "Encoding batches"):
+            wanted = [b for b in batches(ordered, ENCODER_BATCH) if missing.intersection(b)]
+            for batch in track(wanted, "Encoding batches"):
                 self._encode(batch)
 
     def missing(self, indices: Sequence[int]) -> list[int]:

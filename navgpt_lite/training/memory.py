@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
-from navgpt_lite.model.attention import attention_dtype
 from navgpt_lite.model.encoder import Encoder
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.model.token_loss import TOKEN_BYTES
@@ -64,10 +64,11 @@ def _weight_bytes(model: RoadModel) -> float:
 
 def _token_bytes(model: RoadModel, recompute: bool) -> float:
     """Return what one token keeps for the backward pass."""
-    config, size = model.lm.model.config, model.dtype.itemsize
+    # Beside float16 weights the residual stream is float32, and a 4-bit layer answers in kind.
+    config, size = model.lm.config, 2 if model.dtype == torch.bfloat16 else 4
     width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
     # Two norms in fp32; the query, key, value and attention's output; the gated MLP.
-    attention_size = attention_dtype(model.device, model.dtype).itemsize
+    attention_size = model.lm.attention_dtype.itemsize
     layer = 2 * 4 * width + 4 * attention_size * width + 3 * size * inner
     if model.recipe.lora_rank:
         layer += size * (2 * width + inner)  # the inputs of the linear layers
