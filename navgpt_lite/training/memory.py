@@ -17,7 +17,7 @@ POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the 
 QFORMER_TILE_BYTES = 30_000_000  # when it is trained, in fp32
 USABLE_SHARE = 0.9  # of a limit; the rest is for the allocator's fragments
 # A card holds its context and workspaces; a CPU, the libraries and its compiled kernels.
-RUNTIME_BYTES = {"cuda": 0.6 * GIB, "cpu": 1.1 * GIB}
+RUNTIME_BYTES = {"cuda": 0.6 * GIB, "cpu": 1.3 * GIB}
 
 
 @dataclass(frozen=True)
