@@ -86,7 +86,7 @@ class Plan:
         ways = []
         if memory.peak_bytes <= memory.limit_bytes:
             smaller_gib = 0.8 * memory.peak_bytes / GIB
-            ways.append(f"train.memory_gib={smaller_gib:.1f} (slower, and the same within rounding)")
+            ways.append(f"train.memory_gib={smaller_gib:.1f} (slower, but it learns the same)")
         if not model.four_bit:
             ways.append("model.four_bit=true")
         if model.lora_rank:
