@@ -110,8 +110,8 @@ class Stream:
     def __init__(self, lm: LanguageModel) -> None:
         layers: Any = [RoomyLayer(lm.attention_dtype) for _ in range(lm.config.num_hidden_layers)]
         self.lm, self.cache = lm, Cache(layers)
-        self.slots: Tensor | None = None  # the cache's row for each of ours, once some have left
-        self.held = 0
+        self.slots: Tensor | None = None  # the cache's row for each of ours; None: the same
+        self.held = 0  # the cache's rows, idle ones included
 
     def __call__(self, embeds: Tensor) -> Tensor:
         """Read (rows, tokens, width) more, and return each row's last hidden state."""
