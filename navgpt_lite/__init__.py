@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from navgpt_lite.errors import UserError
 
 if TYPE_CHECKING:
-    from navgpt_lite.data.builder import build_dataset
-    from navgpt_lite.inference.conversation import Conversation
-    from navgpt_lite.inference.evaluation import evaluate_model
-    from navgpt_lite.inference.road_map import RoadMap
-    from navgpt_lite.inference.scene import map_roads
-    from navgpt_lite.model.adapter import load_model
+    from navgpt_lite.adapters.adapter import load_model
+    from navgpt_lite.conversation.conversation import Conversation
+    from navgpt_lite.evaluation.evaluation import evaluate_model
+    from navgpt_lite.mapping.mapper import map_roads
+    from navgpt_lite.mapping.road_map import RoadMap
+    from navgpt_lite.tiling.builder import build_dataset
     from navgpt_lite.training.run import train_model
 
 __all__ = [
@@ -30,12 +30,12 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Conversation": "inference.conversation",
-    "RoadMap": "inference.road_map",
-    "build_dataset": "data.builder",
-    "evaluate_model": "inference.evaluation",
-    "load_model": "model.adapter",
-    "map_roads": "inference.scene",
+    "Conversation": "conversation.conversation",
+    "RoadMap": "mapping.road_map",
+    "build_dataset": "tiling.builder",
+    "evaluate_model": "evaluation.evaluation",
+    "load_model": "adapters.adapter",
+    "map_roads": "mapping.mapper",
     "train_model": "training.run",
 }
 

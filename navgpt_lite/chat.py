@@ -14,15 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.data.pairing import find_files
-    from navgpt_lite.data.raster import RASTER_SUFFIXES, open_raster
+    from navgpt_lite.geo.pairing import find_files
+    from navgpt_lite.geo.raster import RASTER_SUFFIXES, open_raster
 
     if args.image:  # a wrong path is reported before the model's weights are fetched
         open_raster(find_files(args.image, RASTER_SUFFIXES)[0]).close()
 
-    from navgpt_lite.inference.conversation import Conversation
-    from navgpt_lite.model.adapter import load_model
-    from navgpt_lite.repl import Repl
+    from navgpt_lite.adapters.adapter import load_model
+    from navgpt_lite.conversation.conversation import Conversation
+    from navgpt_lite.conversation.repl import Repl
 
     Repl(Conversation(load_model(args.model), args.image)).run()
 

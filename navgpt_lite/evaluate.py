@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from navgpt_lite.cli import run_command
 
 if TYPE_CHECKING:
-    from navgpt_lite.inference.evaluation import Evaluation
+    from navgpt_lite.evaluation.evaluation import Evaluation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.data.dataset import open_dataset
-    from navgpt_lite.inference.evaluation import evaluate_model
-    from navgpt_lite.inference.report import check_report_path, write_report
-    from navgpt_lite.model.adapter import load_model
+    from navgpt_lite.adapters.adapter import load_model
+    from navgpt_lite.dataset.tile_dataset import open_dataset
+    from navgpt_lite.evaluation.evaluation import evaluate_model
+    from navgpt_lite.evaluation.report import check_report_path, write_report
     from navgpt_lite.terminal import log
 
     # A wrong path or split is reported before the model's weights are fetched.
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def as_text(evaluation: "Evaluation") -> str:
-    from navgpt_lite.inference.evaluation import NAMES
+    from navgpt_lite.evaluation.evaluation import NAMES
 
     lines = []
     for table in evaluation.tables.values():

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.model.merging import merge_model
+    from navgpt_lite.adapters.merging import merge_model
 
     print(merge_model(args.model, args.out, args.four_bit))
 

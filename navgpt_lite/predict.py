@@ -38,11 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     jobs = plan(args.images, args.out)  # mistakes are reported before torch and the model load
 
-    from navgpt_lite.data.export import write_picture, write_roads
-    from navgpt_lite.data.imagery import open_scene
-    from navgpt_lite.inference.road_map import NOTHING_DRAWN
-    from navgpt_lite.inference.scene import map_scene
-    from navgpt_lite.model.adapter import load_model
+    from navgpt_lite.adapters.adapter import load_model
+    from navgpt_lite.geo.scene import open_scene
+    from navgpt_lite.mapping.mapper import map_scene
+    from navgpt_lite.mapping.road_map import NOTHING_DRAWN
+    from navgpt_lite.road_files.export import write_picture, write_roads
     from navgpt_lite.roads.captions import NO_ROADS
     from navgpt_lite.terminal import log
 
@@ -84,9 +84,9 @@ def run(args: argparse.Namespace) -> None:
 
 def plan(paths: list[str], out: str | None) -> list[Job]:
     """Return what to write for each image, having checked that nothing would be lost."""
-    from navgpt_lite.data import export
-    from navgpt_lite.data.pairing import find_files, listed
-    from navgpt_lite.data.raster import RASTER_SUFFIXES, open_raster
+    from navgpt_lite.geo.pairing import find_files, listed
+    from navgpt_lite.geo.raster import RASTER_SUFFIXES, open_raster
+    from navgpt_lite.road_files import export
 
     images = find_files(paths, RASTER_SUFFIXES)
     # A folder of images may hold the overlays of an earlier run.

@@ -17,13 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.model.publish import check_push, push_model
+    from navgpt_lite.adapters.publish import check_push, push_model
 
     scores = None
     if args.data:
-        from navgpt_lite.data.dataset import open_dataset
-        from navgpt_lite.inference.evaluation import evaluate_model
-        from navgpt_lite.model.adapter import load_model
+        from navgpt_lite.adapters.adapter import load_model
+        from navgpt_lite.dataset.tile_dataset import open_dataset
+        from navgpt_lite.evaluation.evaluation import evaluate_model
 
         # Mistakes are reported before the scoring, which is slow.
         check_push(None, args.repo_id, args.public)

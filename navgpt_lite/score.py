@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.data.comparison import score_files
-    from navgpt_lite.roads.scores import SCORE_NAMES
+    from navgpt_lite.evaluation.comparison import score_files
+    from navgpt_lite.metrics.scores import SCORE_NAMES
 
     scores = score_files(
         args.truth, args.proposal, resolution_m=args.resolution, layer=args.layer

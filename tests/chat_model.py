@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from navgpt_lite.model.adapter import save_adapter
+from navgpt_lite.adapters.adapter import save_adapter
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import parse_caption
@@ -26,8 +26,8 @@ def learned_folder(root, encoder, lm):
     torch.manual_seed(0)
     recipe = ModelRecipe(encoder=encoder, lm=lm, four_bit=False, lora_rank=16)
     model, rng = create_model(recipe, TileSpec(SIZE_PX, 1.0)), np.random.default_rng(0)
-    features = model.encoder([TOWN, FOREST], model.reads)
-    examples = [model.example(c, parse_caption(c).roads, rng) for c in (CAPTION, "No roads found")]
+    features = model.encoder([TOWN, FOREST], model.feature_names)
+    examples = [model.example(parse_caption(c), rng) for c in (CAPTION, "No roads found")]
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 3e-3)
     for _ in range(150):
         optimizer.zero_grad()

@@ -9,9 +9,11 @@ import shapely
 from affine import Affine
 from PIL import Image, ImageDraw
 
-from navgpt_lite.data.dataset import open_dataset
-from navgpt_lite.data.projection import apply, reproject
-from navgpt_lite.data.raster import gdal_reading
+from navgpt_lite.dataset.tile_dataset import open_dataset
+from navgpt_lite.geo.projection import apply, reproject
+from navgpt_lite.geo.raster import gdal_reading
+from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.roads.road import lines_of
 
 UTM = "EPSG:32633"
 ORIGIN = Affine(1, 0, 500_000, 0, -1, 5_300_000)
@@ -79,13 +81,17 @@ def captions_of(folder):
     """Return each tile's caption by its id, over all splits."""
     dataset = open_dataset(folder)
     splits = map(dataset.split, dataset.splits)
-    return {name: text for s in splits for name, text in zip(s.ids, s.captions, strict=True)}
+    return {
+        name: text
+        for s in splits
+        for name, text in zip(s.ids, list(map(write_caption, s.samples)), strict=True)
+    }
 
 
 def share_on_roads(tiles):
     """Return the share of points along the tiles' labels that lie on a drawn road."""
     hits = []
-    for index, roads in enumerate(tiles.roads):
+    for index, roads in enumerate([lines_of(sample.roads) for sample in tiles.samples]):
         image = tiles.image(index)
         for road in roads:
             points = shapely.get_coordinates(shapely.LineString(road).segmentize(2)).astype(int)

@@ -5,16 +5,27 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image, ImageDraw
 
-from navgpt_lite.roads.captions import presence_caption, write_caption
+from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.geometry import canonical
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.road import Road
+from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.skeleton import mask_to_roads
-from navgpt_lite.roads.tile import Drawing, TileSpec
+from navgpt_lite.roads.tile import TileSpec
 
 GRASS, TARMAC = (40, 110, 50), (220, 200, 200)
 
 
 def lines(*roads):
     return [np.array(road, float) for road in roads]
+
+
+def sample_of(lines):
+    return Sample([Road(np.array(line, float)) for line in lines])
+
+
+def caption_of(lines):
+    return write_caption(sample_of(lines))
 
 
 def street_grid(size, step):
@@ -47,6 +58,6 @@ class Tracer:
         assert image.shape == (128, 128, 3)
         roads = canonical(mask_to_roads(image[..., 0] > 160), 128)
         if self.recipe.task == "presence":
-            return Drawing(presence_caption(bool(roads)), [], [])
+            return Prediction([], unlocated=bool(roads))
         kept = roads[: self.most_roads]
-        return Drawing(write_caption(kept), kept, [0.8] * len(kept), len(kept) == len(roads))
+        return Prediction([Road(line, 0.8) for line in kept], complete=len(kept) == len(roads))

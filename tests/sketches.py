@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from painted import sample_of
 from PIL import Image, ImageDraw
 
 from navgpt_lite.model.road_model import create_model
@@ -31,11 +32,11 @@ def new_model(encoder, lm, **settings):
 
 def teach(model, steps, rate=1e-2):
     """Train `model` on the three tiles, and return its losses."""
-    features, rng, losses = model.encoder(IMAGES, model.reads), np.random.default_rng(0), []
+    features, rng, losses = model.encoder(IMAGES, model.feature_names), np.random.default_rng(0), []
     optimizer = torch.optim.Adam([w for w in model.parameters() if w.requires_grad], rate)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)
     for _ in range(steps):
-        examples = [model.example(write_caption(roads), roads, rng) for roads in ROADS]
+        examples = [model.example(sample_of(roads), rng) for roads in ROADS]
         loss = model.train()(features, examples)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
@@ -48,4 +49,4 @@ def teach(model, steps, rate=1e-2):
 
 
 def captions(model):
-    return [drawing.caption for drawing in model.draw(IMAGES)]
+    return [write_caption(drawing) for drawing in model.draw(IMAGES)]

@@ -4,6 +4,7 @@ import ast
 import configparser
 import re
 import sys
+from collections import Counter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -11,14 +12,21 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 GDAL, TORCH = {"rasterio", "pyogrio"}, {"torch", "transformers"}
-BASE = {"atomic", "batching", "cache_folder", "errors", "recipe", "recipe_file", "terminal"}
-# Each layer, the layers that it may use, and the libraries that it may not.
+BASE = {"errors", "files", "recipe", "recipe_file", "terminal"}
+# Each layer, and the libraries that it may not use. It may use the layers before it.
 LAYERS = {
-    "roads": (set(), GDAL | TORCH),
-    "data": ({"roads"}, TORCH),
-    "model": ({"roads"}, GDAL),
-    "inference": ({"roads", "data", "model"}, set()),
-    "training": ({"roads", "data", "model", "inference"}, GDAL),
+    "roads": GDAL | TORCH,
+    "metrics": GDAL | TORCH,
+    "dataset": GDAL | TORCH,
+    "geo": TORCH,
+    "road_files": TORCH,
+    "tiling": TORCH,
+    "model": GDAL,
+    "adapters": GDAL,
+    "mapping": set(),
+    "evaluation": set(),
+    "training": GDAL,
+    "conversation": set(),
 }
 TOKENIZER_NEEDS = {"protobuf", "sentencepiece"}  # imported by transformers, for Vicuna
 
@@ -38,10 +46,15 @@ def plain(name):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
-    below, barred = LAYERS[layer]
+    below, barred = list(LAYERS)[: list(LAYERS).index(layer)], LAYERS[layer]
     names = list(imports(ROOT / "navgpt_lite" / layer))
     assert {name[1] for name in names if name[0] == "navgpt_lite"} <= {layer, *below, *BASE}
     assert not {name[0] for name in names} & barred
+
+
+def test_no_folder_has_more_than_16_source_files():
+    folders = Counter(path.parent for path in (ROOT / "navgpt_lite").rglob("*.py"))
+    assert max(folders.values()) <= 16
 
 
 def test_the_declared_dependencies_are_the_imported_ones():

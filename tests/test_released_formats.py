@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 from navgpt_lite import load_model, train_model
-from navgpt_lite.data.dataset import open_dataset
+from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.recipe_file import load_recipe
+from navgpt_lite.roads.road import lines_of
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.training.run import dry_run
 
@@ -36,7 +37,10 @@ def test_a_dataset_of_format_1_opens(dataset):
     tiles = dataset.split("test")
     assert dataset.tile == TILE
     assert tiles.ids == ["scene_0_0", "scene_224_0", "scene_448_0"]
-    assert [[road.tolist() for road in roads] for roads in tiles.roads] == LABELS
+    assert [
+        [road.tolist() for road in roads]
+        for roads in [lines_of(sample.roads) for sample in tiles.samples]
+    ] == LABELS
     assert tiles.image(1)[30, [30, 100]].tolist() == [[255, 255, 255], [165, 42, 42]]
 
 
@@ -47,7 +51,9 @@ def test_an_adapter_of_format_1_draws_its_recorded_roads(dataset, float32, head)
     assert model.tile == TILE
     for drawing, recorded in zip(drawings, DRAWN[head], strict=True):
         # Another CPU may round a vertex the other way, and with it the end that comes first.
-        drawn, recorded = (np.sort(np.reshape(r, (-1, 2)), 0) for r in (drawing.roads, recorded))
+        drawn, recorded = (
+            np.sort(np.reshape(r, (-1, 2)), 0) for r in (lines_of(drawing.roads), recorded)
+        )
         assert drawing.complete and drawn == pytest.approx(recorded, abs=1)
 
 

@@ -5,12 +5,12 @@ import multiprocessing
 import os
 
 import numpy as np
+from painted import sample_of
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
 from navgpt_lite.cli import main
-from navgpt_lite.data.writer import make_row, write_dataset
-from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.dataset.writer import make_row, write_dataset
 from navgpt_lite.roads.tile import TileSpec
 
 SIZE_PX = 56
@@ -34,9 +34,7 @@ def write_tiles(folder, ground="green", splits=("train", "validation")):
     for split in splits:
         for number, lines in enumerate(ROADS):
             roads = [np.array(line, float) for line in lines]
-            row = make_row(
-                f"{split}{number}", paint(lines, ground), write_caption(roads), roads, ""
-            )
+            row = make_row(f"{split}{number}", paint(lines, ground), sample_of(roads), "")
             rows.append((split, row))
     write_dataset(folder, TileSpec(SIZE_PX), rows)
     return folder
@@ -66,7 +64,11 @@ def metrics(output, name):
 def processes():
     """Return a context whose processes start with the slow imports already made."""
     context = multiprocessing.get_context("forkserver")
-    ours = ["navgpt_lite.training.run", "navgpt_lite.model.pointer", "navgpt_lite.model.vit"]
+    ours = [
+        "navgpt_lite.training.run",
+        "navgpt_lite.model.pointer.head",
+        "navgpt_lite.model.encoders.vit",
+    ]
     networks = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "dinov2")]
     context.set_forkserver_preload([*ours, *networks, "peft", "bitsandbytes"])
     return context

@@ -19,8 +19,8 @@ from benchmarks import build, decode, scene, train
 from benchmarks.race import Figures, Race, apart
 from benchmarks.workload import Workload
 
-from navgpt_lite.atomic import replacing
 from navgpt_lite.errors import UserError
+from navgpt_lite.files import replacing
 from navgpt_lite.terminal import log
 
 PARTS = {"train": train, "decode": decode, "scene": scene, "build": build}

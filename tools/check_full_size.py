@@ -25,16 +25,18 @@ import psutil
 import torch
 from random_checkpoints import VICUNA_7B, write_blip2, write_vicuna
 
-from navgpt_lite.cache_folder import CACHE_VARIABLE
-from navgpt_lite.data.dataset import open_dataset
-from navgpt_lite.data.writer import make_row, write_dataset
-from navgpt_lite.model.adapter import load_model
+from navgpt_lite.adapters.adapter import load_model
+from navgpt_lite.adapters.manifest import read_manifest
+from navgpt_lite.adapters.merging import write_merged
+from navgpt_lite.dataset.tile_dataset import open_dataset
+from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.files import CACHE_VARIABLE
 from navgpt_lite.model.hub import open_repo
-from navgpt_lite.model.manifest import read_manifest
-from navgpt_lite.model.merging import write_merged
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.recipe_file import load_recipe
 from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.roads.road import Road
+from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.training.memory import GIB
 from navgpt_lite.training.run import dry_run, train_model
@@ -64,7 +66,7 @@ def write_tiles(root: Path) -> None:
     for number in range(TILES):
         roads = [np.array([[0.0, 9 * n], [60, 9 * n]]) for n in range(number % MOST_ROADS + 1)]
         pixels = rng.integers(256, size=(TILE.size_px, TILE.size_px, 3), dtype=np.uint8)
-        rows.append(("train", make_row(str(number), pixels, write_caption(roads), roads, "")))
+        rows.append(("train", make_row(str(number), pixels, Sample(list(map(Road, roads))), "")))
     write_dataset(root / "data", TILE, rows)
 
 
@@ -100,11 +102,11 @@ def run_merged(root: Path) -> Figures:
 def _answer(model: RoadModel, root: Path) -> Figures:
     """Score and decode one tile. Random weights leave near ties, so the loss is what to compare."""
     tiles = open_dataset(root / "data").split("train")
-    features = model.encoder([tiles.image(0)], model.reads)
-    example = model.example(tiles.captions[0], tiles.roads[0], np.random.default_rng(0))
+    features = model.encoder([tiles.image(0)], model.feature_names)
+    example = model.example(tiles.samples[0], np.random.default_rng(0))
     loss = model(features, [example]).item() / example.tokens
     model.recipe = model.recipe.model_copy(update={"max_tokens": example.tokens + 4})
-    return {"loss": loss, "caption": model.decode(features)[0].caption}
+    return {"loss": loss, "caption": write_caption(model.decode(features)[0])}
 
 
 def _bytes(folder: Path) -> int:

@@ -1,1 +1,1 @@
-"""The frozen encoder and language model, the two heads, and their files. Imports no GDAL."""
+"""The whole model, its device, and the files of its base models."""

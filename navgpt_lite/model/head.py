@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from navgpt_lite.roads.tile import Drawing, Roads
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.sample import Sample
 
 if TYPE_CHECKING:
-    from navgpt_lite.model.language import LanguageModel
+    from navgpt_lite.model.language.language_model import LanguageModel
 
 # "patches": (tiles, grid, grid, width), and from a Q-Former "queries": (tiles, queries, width).
 Features = dict[str, Tensor]
@@ -41,11 +42,11 @@ E = TypeVar("E", bound=Example)
 class Head(nn.Module, ABC, Generic[E]):
     """Everything trained outside the language model: the projection in, and the way out."""
 
-    reads: tuple[str, ...]  # the features that it needs
+    feature_names: tuple[str, ...]  # the features that it needs
     prefix_tokens: int  # image and prompt tokens before the answer
 
     @abstractmethod
-    def example(self, caption: str, roads: Roads, rng: np.random.Generator) -> E:
+    def example(self, sample: Sample, rng: np.random.Generator) -> E:
         """Return a tile's label as a sequence to teach, whole."""
 
     @abstractmethod
@@ -53,5 +54,5 @@ class Head(nn.Module, ABC, Generic[E]):
         """Return the loss summed over `examples`, so that micro-batches add up."""
 
     @abstractmethod
-    def decode(self, lm: "LanguageModel", features: Features, max_tokens: int) -> list[Drawing]:
+    def decode(self, lm: "LanguageModel", features: Features, max_tokens: int) -> list[Prediction]:
         """Answer each tile greedily. An answer does not depend on the others in the batch."""

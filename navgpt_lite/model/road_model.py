@@ -8,18 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from more_itertools import chunked
 from torch import Tensor, nn
 
-from navgpt_lite.batching import batches
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
-from navgpt_lite.model.encoder import ENCODER_BATCH, Encoder, open_encoder
-from navgpt_lite.model.folding import folding_lora
+from navgpt_lite.model.digits.minigpt4 import start_from_minigpt4
+from navgpt_lite.model.encoders.encoder import ENCODER_BATCH, Encoder
+from navgpt_lite.model.encoders.opening import open_encoder
 from navgpt_lite.model.head import Example, Features, Head
-from navgpt_lite.model.language import LanguageModel, load_language_model
-from navgpt_lite.model.minigpt4 import start_from_minigpt4
+from navgpt_lite.model.language.folding import folding_lora
+from navgpt_lite.model.language.language_model import LanguageModel, load_language_model
 from navgpt_lite.recipe import ModelRecipe
-from navgpt_lite.roads.tile import Drawing, Pixels, Roads, TileSpec
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.sample import Sample
+from navgpt_lite.roads.tile import Pixels, TileSpec
 
 DECODING_SHARE = 1 / 8  # of the device's memory, for the keys and values of one batch of answers
 USUAL_TOKENS = 256  # most answers are shorter
@@ -36,28 +39,32 @@ class RoadModel(nn.Module):
         self.origin = recipe  # differs for a merged model: the recipe that it was trained with
         self.device, self.dtype = encoder.device, encoder.dtype
         self.head = _build_head(recipe, encoder, lm, tile.size_px)
-        self.reads = self.head.reads  # the features that `forward` and `decode` take
+        self.feature_names = (
+            self.head.feature_names
+        )  # the features that `forward` and `decode` take
         self.qformer: nn.Module | None = None
         has_weights = lm.device.type != "meta"
         if recipe.train_qformer:
-            if not hasattr(encoder, "load_qformer") or "queries" not in self.reads:
+            if not hasattr(encoder, "load_qformer") or "queries" not in self.feature_names:
                 raise UserError(
                     f"model.train_qformer is set, but {recipe.encoder} has no Q-Former. "
                     "Unset it, or set model.encoder to BLIP-2."
                 )
             self.qformer = encoder.load_qformer(has_weights)
-            self.reads = tuple("tokens" if name == "queries" else name for name in self.reads)
+            self.feature_names = tuple(
+                "tokens" if name == "queries" else name for name in self.feature_names
+            )
         if has_weights:
-            self.beside_lm().to(self.device)
+            self.trainable_modules().to(self.device)
         self.eval()
 
-    def beside_lm(self) -> nn.Module:
+    def trainable_modules(self) -> nn.Module:
         """Return the trained modules outside the language model."""
         parts = {"head": self.head, "qformer": self.qformer}
         return nn.ModuleDict({name: part for name, part in parts.items() if part is not None})
 
-    def example(self, caption: str, roads: Roads, rng: np.random.Generator) -> Example:
-        return self.head.example(caption, roads, rng)
+    def example(self, sample: Sample, rng: np.random.Generator) -> Example:
+        return self.head.example(sample, rng)
 
     def forward(self, features: Features, examples: Sequence[Example]) -> Tensor:
         """Return the loss summed over `examples`."""
@@ -65,7 +72,7 @@ class RoadModel(nn.Module):
             return self.head.loss(self.lm, self._for_head(features), examples)
 
     @torch.inference_mode()
-    def decode(self, features: Features) -> list[Drawing]:
+    def decode(self, features: Features) -> list[Prediction]:
         was_training = self.training
         self.eval()
         try:
@@ -74,13 +81,17 @@ class RoadModel(nn.Module):
         finally:
             self.train(was_training)
 
-    def draw(self, images: Iterable[Pixels]) -> list[Drawing]:
+    def draw(self, images: Iterable[Pixels]) -> list[Prediction]:
         """Answer tiles of `tile.size_px` a side."""
-        encoded = (self.encoder(some, self.reads) for some in batches(images, ENCODER_BATCH))
-        drawings = []
-        for parts in batches(encoded, math.ceil(self.tile.batch_tiles / ENCODER_BATCH)):
-            drawings += self.decode({n: torch.cat([part[n] for part in parts]) for n in self.reads})
-        return drawings
+        encoded = (
+            self.encoder(some, self.feature_names) for some in chunked(images, ENCODER_BATCH)
+        )
+        predictions = []
+        for parts in chunked(encoded, math.ceil(self.tile.batch_tiles / ENCODER_BATCH)):
+            predictions += self.decode(
+                {n: torch.cat([part[n] for part in parts]) for n in self.feature_names}
+            )
+        return predictions
 
     @contextmanager
     def untuned(self) -> Iterator[LanguageModel]:
@@ -103,24 +114,24 @@ class RoadModel(nn.Module):
                 f"layers that draw roads. {error}"
             ) from error
 
-    def _answers(self, features: Features) -> list[Drawing]:
+    def _answers(self, features: Features) -> list[Prediction]:
         """If memory could not hold every answer at its longest, redo the long ones apart."""
-        tiles, longest = list(range(len(features[self.reads[0]]))), self.recipe.max_tokens
+        tiles, longest = list(range(len(features[self.feature_names[0]]))), self.recipe.max_tokens
         fits = self._rows_that_fit(longest) >= len(tiles) or longest <= USUAL_TOKENS
-        drawings: dict[int, Drawing] = {}
+        predictions: dict[int, Prediction] = {}
         for limit in [longest] if fits else [USUAL_TOKENS, longest]:
-            for rows in batches(tiles, self._rows_that_fit(limit)):
-                some = self._for_head({name: features[name][rows] for name in self.reads})
-                drawings.update(zip(rows, self.head.decode(self.lm, some, limit), strict=True))
-            tiles = [tile for tile in tiles if not drawings[tile].complete]
-        return list(drawings.values())
+            for rows in chunked(tiles, self._rows_that_fit(limit)):
+                some = self._for_head({name: features[name][rows] for name in self.feature_names})
+                predictions.update(zip(rows, self.head.decode(self.lm, some, limit), strict=True))
+            tiles = [tile for tile in tiles if not predictions[tile].complete]
+        return list(predictions.values())
 
     def _rows_that_fit(self, answer_tokens: int) -> int:
         row_bytes = (self.head.prefix_tokens + answer_tokens) * self.lm.cached_token_bytes
         return max(1, int(DECODING_SHARE * hardware.device_bytes(self.device) / max(1, row_bytes)))
 
     def _for_head(self, features: Features) -> Features:
-        features = {name: features[name].to(self.device, self.dtype) for name in self.reads}
+        features = {name: features[name].to(self.device, self.dtype) for name in self.feature_names}
         if self.qformer is not None:
             features["queries"] = self.qformer(features.pop("tokens")).to(self.dtype)
         return features
@@ -145,9 +156,9 @@ def _build_head(
     recipe: ModelRecipe, encoder: Encoder, lm: LanguageModel, size_px: int
 ) -> Head[Any]:
     if recipe.head == "digits":
-        from navgpt_lite.model.digits import DigitsHead
+        from navgpt_lite.model.digits.head import DigitsHead
 
         return DigitsHead(recipe, encoder.shape, lm, size_px)
-    from navgpt_lite.model.pointer import PointerHead
+    from navgpt_lite.model.pointer.head import PointerHead
 
     return PointerHead(recipe, encoder.shape, lm, size_px)

@@ -1,1 +1,1 @@
-"""Road geometry, captions, stitching, metrics and drawing. Imports neither torch nor GDAL."""
+"""Roads and what is done with them, in plain coordinates. Imports neither torch nor GDAL."""

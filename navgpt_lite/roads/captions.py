@@ -7,12 +7,13 @@ Found 2 roads. Image coordinates are as follows: [[(0, 775), (644, 28)], [(365, 
 """
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.roads.tile import Roads
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.road import Road
+from navgpt_lite.roads.sample import Sample
 
 ROAD_FOUND = "Found a road"
 NO_ROADS = "No roads found"
@@ -27,33 +28,23 @@ _ROADS = re.compile(rf"\[{_ROAD}(?:,{_ROAD})*+\]")
 _QUOTED_CHARACTERS = 80
 
 
-@dataclass(frozen=True)
-class Caption:
-    has_road: bool
-    roads: Roads | None  # None: "Found a road", which does not say where
+def write_caption(answer: Sample | Prediction) -> str:
+    """Return the caption of the roads in their given order. See `geometry.canonical`."""
+    if not answer.roads:
+        return ROAD_FOUND if answer.unlocated else NO_ROADS
+    whole = [np.rint(road.line).clip(min=0).astype(int).tolist() for road in answer.roads]
+    listed = [[(x, y) for x, y in line] for line in whole]
+    noun = "road" if len(listed) == 1 else "roads"
+    return f"Found {len(listed)} {noun}. Image coordinates are as follows: {listed}"
 
 
-def presence_caption(has_road: bool) -> str:
-    return ROAD_FOUND if has_road else NO_ROADS
-
-
-def write_caption(roads: Roads) -> str:
-    """Return the caption of `roads` in their given order. See `geometry.canonical`."""
-    if not roads:
-        return NO_ROADS
-    whole = [np.rint(road).clip(min=0).astype(int).tolist() for road in roads]
-    listed = [[(x, y) for x, y in road] for road in whole]
-    noun = "road" if len(roads) == 1 else "roads"
-    return f"Found {len(roads)} {noun}. Image coordinates are as follows: {listed}"
-
-
-def parse_caption(text: str) -> Caption:
+def parse_caption(text: str) -> Sample:
     """Read a caption. White space, such as a line break before the coordinates, is free."""
     text = " ".join(text.split())
     if text == ROAD_FOUND:
-        return Caption(True, None)
+        return Sample([], unlocated=True)
     if text == NO_ROADS:
-        return Caption(False, [])
+        return Sample([])
     opening = _OPENING.match(text)
     if not opening:
         raise _malformed(
@@ -73,7 +64,7 @@ def parse_caption(text: str) -> Caption:
     ]
     if len(roads) != int(opening[1]):
         raise _malformed(text, f"counts {opening[1]} but lists {len(roads)}; make the two agree")
-    return Caption(True, roads)
+    return Sample([Road(line) for line in roads])
 
 
 def _malformed(text: str, fault: str) -> UserError:

@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from navgpt_lite.roads.tile import Road, Roads
+from navgpt_lite.roads.road import Line, Lines
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 Point = tuple[float, float]
@@ -17,7 +17,7 @@ Segments = NDArray[np.float64]  # (segments, 2 ends, 2)
 CAPTION_TOLERANCE_PX = 1.5  # above the staircase of a line traced from pixels
 
 
-def length(road: Road) -> float:
+def length(road: Line) -> float:
     return float(np.hypot(*(road[1:] - road[:-1]).T).sum())
 
 
@@ -25,16 +25,16 @@ def sizes(segments: Segments) -> NDArray[np.float64]:
     return np.hypot(*(segments[:, 1] - segments[:, 0]).T)
 
 
-def ends(road: Road) -> tuple[Point, Point]:
+def ends(road: Line) -> tuple[Point, Point]:
     return (road.item(0, 0), road.item(0, 1)), (road.item(-1, 0), road.item(-1, 1))
 
 
-def degrees(roads: Roads) -> Counter[Point]:
+def degrees(roads: Lines) -> Counter[Point]:
     """Count the road ends at each node of roads that are split at junctions."""
     return Counter(end for road in roads for end in ends(road))
 
 
-def to_lines(roads: Roads) -> NDArray[np.object_]:
+def to_shapely(roads: Lines) -> NDArray[np.object_]:
     """Return one shapely LineString for each road."""
     if not roads:
         return np.empty(0, object)
@@ -42,14 +42,16 @@ def to_lines(roads: Roads) -> NDArray[np.object_]:
     return shapely.linestrings(np.concatenate(roads), indices=owners)
 
 
-def from_lines(lines: shapely.Geometry | Sequence[shapely.Geometry] | NDArray[np.object_]) -> Roads:
+def from_shapely(
+    lines: shapely.Geometry | Sequence[shapely.Geometry] | NDArray[np.object_],
+) -> Lines:
     """Return one road for each part of shapely lines."""
     points, owners = shapely.get_coordinates(shapely.get_parts(lines), return_index=True)
     bounds = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
     return [points[start:stop] for start, stop in pairwise(bounds)]
 
 
-def to_segments(roads: Roads) -> tuple[Segments, NDArray[np.intp]]:
+def to_segments(roads: Lines) -> tuple[Segments, NDArray[np.intp]]:
     """Return the segments of non-zero length, in order, and the index of the road of each."""
     points = np.concatenate([np.empty((0, 2)), *roads])
     owners = np.repeat(np.arange(len(roads)), [len(road) for road in roads])
@@ -57,7 +59,7 @@ def to_segments(roads: Roads) -> tuple[Segments, NDArray[np.intp]]:
     return np.stack([points[:-1], points[1:]], axis=1)[real], owners[1:][real]
 
 
-def to_pieces(roads: Roads, longest_px: float) -> tuple[Segments, NDArray[np.intp]]:
+def to_pieces(roads: Lines, longest_px: float) -> tuple[Segments, NDArray[np.intp]]:
     """Like `to_segments`, with each segment cut into equal pieces no longer than given."""
     segments, owners = to_segments(roads)
     pieces, parent = into_pieces(segments, longest_px)
@@ -81,7 +83,7 @@ def between(segments: Segments, shares: NDArray[np.float64]) -> NDArray[np.float
     return segments[:, :1] * (1 - shares[..., None]) + segments[:, 1:] * shares[..., None]
 
 
-def from_segments(segments: Segments) -> Roads:
+def from_segments(segments: Segments) -> Lines:
     """Chain segments into roads that run from junction to junction, dropping repeats."""
     # As complex numbers, points sort and compare in one step. Adding zero turns -0.0 into 0.0.
     pairs = np.sort(segments[..., 0] + 1j * segments[..., 1] + 0.0, axis=1)
@@ -91,10 +93,10 @@ def from_segments(segments: Segments) -> Roads:
     if not keep.any():
         return []
     lines = shapely.linestrings(pairs[keep].real, pairs[keep].imag)
-    return from_lines(shapely.line_merge(shapely.multilinestrings(lines)))
+    return from_shapely(shapely.line_merge(shapely.multilinestrings(lines)))
 
 
-def split_at_junctions(roads: Roads) -> Roads:
+def split_at_junctions(roads: Lines) -> Lines:
     """Return the same network as roads that end at junctions and dead ends, and only there.
 
     Roads that cross without a shared vertex, as at a bridge, stay apart.
@@ -111,7 +113,7 @@ def reach(
     return across & down
 
 
-def clip(roads: Roads, box: Box) -> Roads:
+def clip(roads: Lines, box: Box) -> Lines:
     """Return the parts of `roads` inside `box`, border included, in unchanged coordinates.
 
     A road that leaves the box and comes back becomes two roads.
@@ -135,22 +137,22 @@ def clip(roads: Roads, box: Box) -> Roads:
     return [part for part in parts if (part != part[0]).any()]
 
 
-def simplify(roads: Roads, tolerance_px: float) -> Roads:
+def simplify(roads: Lines, tolerance_px: float) -> Lines:
     """Drop vertices within the tolerance of a straight line. Each road keeps its two ends.
 
     Split at junctions first: a junction in the middle of a road is a vertex like any other.
     """
     # GEOS may move the first vertex of a closed line, so a loop is simplified as two halves.
     halves = [_halves(road) if _is_loop(road) else [road] for road in roads]
-    lines = to_lines([half for road in halves for half in road])
-    simple = iter(from_lines(shapely.simplify(lines, tolerance_px, preserve_topology=False)))
+    lines = to_shapely([half for road in halves for half in road])
+    simple = iter(from_shapely(shapely.simplify(lines, tolerance_px, preserve_topology=False)))
     return [
         np.concatenate([next(simple), next(simple)[1:]]) if len(road) == 2 else next(simple)
         for road in halves
     ]
 
 
-def canonical(roads: Roads, size_px: int) -> Roads:
+def canonical(roads: Lines, size_px: int) -> Lines:
     """Return a tile's roads in the one form that captions hold.
 
     They are split at junctions, simplified, and rounded into 0..size_px-1. Each runs from its
@@ -165,20 +167,20 @@ def canonical(roads: Roads, size_px: int) -> Roads:
         roads = result
 
 
-def _is_loop(road: Road) -> bool:
+def _is_loop(road: Line) -> bool:
     return len(road) > 2 and len(set(ends(road))) == 1
 
 
-def _halves(loop: Road) -> Roads:
+def _halves(loop: Line) -> Lines:
     farthest = 1 + np.hypot(*(loop[1:-1] - loop[0]).T).argmax()
     return [loop[: farthest + 1], loop[farthest:]]
 
 
-def _reading_order(road: Road) -> list[list[float]]:
+def _reading_order(road: Line) -> list[list[float]]:
     return road[:, ::-1].tolist()
 
 
-def _ordered(roads: Roads) -> Roads:
+def _ordered(roads: Lines) -> Lines:
     degree = degrees(roads)
     turned = []
     for road in roads:

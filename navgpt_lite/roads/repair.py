@@ -14,24 +14,24 @@ from navgpt_lite.roads.geometry import (
     between,
     degrees,
     ends,
-    from_lines,
     from_segments,
+    from_shapely,
     length,
     simplify,
     sizes,
     split_at_junctions,
-    to_lines,
     to_pieces,
     to_segments,
+    to_shapely,
 )
-from navgpt_lite.roads.tile import Road, Roads
+from navgpt_lite.roads.road import Line, Lines
 
 PARALLEL_COSINE = 0.85  # two lines within about 30 degrees may be one road
 DOUBLE_SHARE = 0.6  # of the snapping distance: parallel lines nearer than this are one road
 EXACT_PX = 1e-6
 
 
-def connect(roads: Roads, snap_px: float) -> Roads:
+def connect(roads: Lines, snap_px: float) -> Lines:
     """Return freely drawn strokes as a network, split at its junctions.
 
     A stretch that repeats an earlier one is dropped, crossings become junctions, an end that
@@ -43,7 +43,7 @@ def connect(roads: Roads, snap_px: float) -> Roads:
     return drop_stubs(merge_junctions(roads, snap_px / 2), snap_px)
 
 
-def drop_spurs(roads: Roads, shortest_px: float, settled: Container[Point] = ()) -> Roads:
+def drop_spurs(roads: Lines, shortest_px: float, settled: Container[Point] = ()) -> Lines:
     """Drop the short dead ends that branch from a junction."""
     degree = degrees(roads)
     kept = [
@@ -54,7 +54,7 @@ def drop_spurs(roads: Roads, shortest_px: float, settled: Container[Point] = ())
     return split_at_junctions(kept) if len(kept) < len(roads) else roads
 
 
-def drop_stubs(roads: Roads, shortest_px: float, settled: Container[Point] = ()) -> Roads:
+def drop_stubs(roads: Lines, shortest_px: float, settled: Container[Point] = ()) -> Lines:
     """Drop short dead ends, then short roads that meet no other."""
     roads = drop_spurs(roads, shortest_px, settled)
     degree = degrees(roads)
@@ -65,7 +65,7 @@ def drop_stubs(roads: Roads, shortest_px: float, settled: Container[Point] = ())
     ]
 
 
-def merge_junctions(roads: Roads, within_px: float) -> Roads:
+def merge_junctions(roads: Lines, within_px: float) -> Lines:
     """Make one junction, at their centre, of junctions that a short road links."""
     degree = degrees(roads)
     clusters = DisjointSet()
@@ -88,7 +88,7 @@ def merge_junctions(roads: Roads, within_px: float) -> Roads:
     return split_at_junctions(moved)
 
 
-def join_loose_ends(roads: Roads, snap_px: float, settled: Container[Point] = ()) -> Roads:
+def join_loose_ends(roads: Lines, snap_px: float, settled: Container[Point] = ()) -> Lines:
     """Extend each dead end to the nearest road, reaching further ahead than to the side."""
     degree = degrees(roads)
     loose = [
@@ -99,7 +99,7 @@ def join_loose_ends(roads: Roads, snap_px: float, settled: Container[Point] = ()
     ]
     if not loose:
         return roads
-    lines = to_lines(roads)
+    lines = to_shapely(roads)
     own = np.array([index for index, _ in loose])
     tips = np.array([roads[index][side] for index, side in loose])
     back_px = np.array([snap_px if side == 0 else -snap_px for _, side in loose])
@@ -162,17 +162,17 @@ def cut_segments(segments: Segments, which: NDArray[np.intp], at: NDArray[np.flo
     return np.stack([points[:-1], points[1:]], axis=1)[owners[:-1] == owners[1:]]
 
 
-def _stands(road: Road, shortest_px: float, settled: Container[Point]) -> bool:
+def _stands(road: Line, shortest_px: float, settled: Container[Point]) -> bool:
     return length(road) >= shortest_px or any(end in settled for end in ends(road))
 
 
-def _join_crossings(roads: Roads) -> Roads:
+def _join_crossings(roads: Lines) -> Lines:
     if not roads:
         return []
-    return split_at_junctions(from_lines(shapely.union_all(to_lines(roads))))
+    return split_at_junctions(from_shapely(shapely.union_all(to_shapely(roads))))
 
 
-def _drop_doubles(roads: Roads, radius_px: float) -> Roads:
+def _drop_doubles(roads: Lines, radius_px: float) -> Lines:
     """Drop each stretch that runs beside an earlier one."""
     pieces, _ = to_pieces(roads, radius_px)
     middles, heading = pieces.mean(axis=1), unit(pieces[:, 1] - pieces[:, 0])

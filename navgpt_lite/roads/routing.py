@@ -7,10 +7,10 @@ import networkx as nx
 import numpy as np
 
 from navgpt_lite.roads.geometry import Point, Segments, between, to_segments
-from navgpt_lite.roads.tile import Road, Roads
+from navgpt_lite.roads.road import Line, Lines
 
 
-def shortest_way(roads: Roads, start: Point, end: Point) -> Road | None:
+def shortest_way(roads: Lines, start: Point, end: Point) -> Line | None:
     """Return the way from the road nearest `start` to that nearest `end`, if they are joined."""
     segments = to_segments(roads)[0]
     if not len(segments):

@@ -6,14 +6,14 @@ from skimage.morphology import remove_small_holes, skeletonize
 
 from navgpt_lite.roads.geometry import Segments, clip, from_segments, simplify, split_at_junctions
 from navgpt_lite.roads.repair import drop_stubs, merge_junctions
-from navgpt_lite.roads.tile import Roads
+from navgpt_lite.roads.road import Lines
 
 STAIRCASE_PX = 1.0
 PINHOLE_PIXELS = 8
 NARROWEST_PX = 3.0  # clean-up distances follow the roads' width, down to this
 
 
-def mask_to_roads(mask: NDArray[np.bool_]) -> Roads:
+def mask_to_roads(mask: NDArray[np.bool_]) -> Lines:
     """Return the centerlines of a mask, split at junctions and reaching the border."""
     if not mask.any():
         return []

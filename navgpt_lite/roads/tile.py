@@ -1,19 +1,12 @@
-"""The values that every layer shares: roads, what a tile is, and a model's answer about one.
+"""What a tile is."""
 
-Pixel coordinates are continuous, x right and y down from the image's top-left corner.
-"""
-
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from navgpt_lite.errors import UserError
 
-Road = NDArray[np.float64]  # (vertices, 2), at least two vertices
-Roads = list[Road]
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
 
 MIN_TILE_PX, MAX_TILE_PX = 16, 4096
@@ -50,22 +43,3 @@ class TileSpec:
     def batch_tiles(self) -> int:
         """How many to draw together. Many, as a batch takes as many steps as its longest answer."""
         return min(BATCH_TILES, BATCH_PIXELS // self.size_px**2)
-
-
-@dataclass(frozen=True)
-class Drawing:
-    """A model's answer for one tile, in that tile's pixels."""
-
-    caption: str
-    roads: Roads
-    confidence: list[float]  # one for each road, from 0 to 1
-    complete: bool = True  # False: the token budget ran out before the model had finished
-
-
-class Drawer(Protocol):
-    """Whatever answers tiles with roads."""
-
-    @property
-    def tile(self) -> TileSpec: ...
-
-    def draw(self, images: Iterable[Pixels]) -> list[Drawing]: ...

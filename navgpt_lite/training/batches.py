@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from navgpt_lite.model.head import Example, Features
-from navgpt_lite.roads.tile import Roads
+from navgpt_lite.roads.sample import Sample
 from navgpt_lite.training.cache import FeatureCache
 
-MakeExample = Callable[[str, Roads, np.random.Generator], Example]
+MakeExample = Callable[[Sample, np.random.Generator], Example]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def micro_batches(
     examples: list[Example] = []
     held = 0
     for index, rng in draws:
-        one = example(tiles.captions[index], tiles.roads[index], rng)
+        one = example(tiles.samples[index], rng)
         cost = budget.prefix_tokens + one.tokens
         if examples and held + cost > budget.tokens:
             yield MicroBatch(cache.read(indices), examples)

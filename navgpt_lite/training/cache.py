@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
+from more_itertools import chunked
 from safetensors import SafetensorError
 
-from navgpt_lite.batching import batches
-from navgpt_lite.cache_folder import cache_folder
-from navgpt_lite.data.dataset import Tiles
+from navgpt_lite.dataset.tile_dataset import Tiles
 from navgpt_lite.errors import UserError
-from navgpt_lite.model.encoder import ENCODER_BATCH, Encoder
+from navgpt_lite.files import cache_folder
+from navgpt_lite.model.encoders.encoder import ENCODER_BATCH, Encoder
 from navgpt_lite.model.head import Features
 from navgpt_lite.terminal import log, track
 from navgpt_lite.training.tensor_files import is_whole, open_tensors, write_tensors
@@ -25,10 +25,10 @@ CACHE_VERSION = 1
 
 
 class FeatureCache:
-    """The features `reads` of one split's tiles, from one encoder."""
+    """The features `feature_names` of one split's tiles, from one encoder."""
 
-    def __init__(self, tiles: Tiles, encoder: Encoder, reads: Sequence[str]) -> None:
-        self.tiles, self.encoder, self.reads = tiles, encoder, reads
+    def __init__(self, tiles: Tiles, encoder: Encoder, feature_names: Sequence[str]) -> None:
+        self.tiles, self.encoder, self.feature_names = tiles, encoder, feature_names
         identity = f"{CACHE_VERSION} {tiles.fingerprint} {encoder.fingerprint}"
         self.folder = (
             cache_folder() / "features" / hashlib.sha256(identity.encode()).hexdigest()[:20]
@@ -45,20 +45,24 @@ class FeatureCache:
             if missing:
                 log.info(f"Encoding {len(missing):,} tiles into {self.folder}")
             # Rounding can depend on the batch, so an interrupted fill goes on with the same ones.
-            wanted = [b for b in batches(ordered, ENCODER_BATCH) if missing.intersection(b)]
+            wanted = [b for b in chunked(ordered, ENCODER_BATCH) if missing.intersection(b)]
             for batch in track(wanted, "Encoding batches"):
                 self._encode(batch)
 
     def missing(self, indices: Sequence[int]) -> list[int]:
-        return [i for i in indices if not all(is_whole(self._path(n, i)) for n in self.reads)]
+        return [
+            i for i in indices if not all(is_whole(self._path(n, i)) for n in self.feature_names)
+        ]
 
     def read(self, indices: Sequence[int]) -> Features:
         """Return the tiles' features in 16 bits, on the CPU."""
-        return {name: torch.stack([self._read(name, i) for i in indices]) for name in self.reads}
+        return {
+            name: torch.stack([self._read(name, i) for i in indices]) for name in self.feature_names
+        }
 
     def _encode(self, indices: Sequence[int]) -> None:
-        features = self.encoder([self.tiles.image(i) for i in indices], self.reads)
-        for name in self.reads:
+        features = self.encoder([self.tiles.image(i) for i in indices], self.feature_names)
+        for name in self.feature_names:
             rows = features[name] if features[name].itemsize == 2 else features[name].half()
             if not rows.isfinite().all():
                 raise UserError(

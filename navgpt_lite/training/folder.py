@@ -9,8 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from navgpt_lite.atomic import replacing
 from navgpt_lite.errors import UserError
+from navgpt_lite.files import replacing
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import KEYS, flatten
 

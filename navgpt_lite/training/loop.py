@@ -1,4 +1,4 @@
-"""The training loop, for any module with `example(caption, roads, rng)` and a summed loss.
+"""The training loop, for any module with `example(sample, rng)` and a summed loss.
 
 A step's gradient is that of its summed loss over its tokens, however the step is divided among
 micro-batches and processes.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from navgpt_lite.model.encoder import Encoder
+from navgpt_lite.model.digits.token_loss import TOKEN_BYTES
+from navgpt_lite.model.encoders.encoder import Encoder
 from navgpt_lite.model.road_model import RoadModel
-from navgpt_lite.model.token_loss import TOKEN_BYTES
 
 GIB = 2**30
 MAX_MICRO_TOKENS = {"cuda": 8192, "cpu": 1536}  # larger micro-batches are no faster

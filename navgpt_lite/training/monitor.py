@@ -11,7 +11,7 @@ from pathlib import Path
 from accelerate import Accelerator
 from rich import progress as bars
 
-from navgpt_lite.atomic import replacing
+from navgpt_lite.files import replacing
 from navgpt_lite.terminal import console, log
 from navgpt_lite.training.schedule import Schedule
 from navgpt_lite.training.state import Progress

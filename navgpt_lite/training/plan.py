@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
-from navgpt_lite.cache_folder import CACHE_VARIABLE, cache_folder
-from navgpt_lite.data.dataset import TileDataset, Tiles
+from navgpt_lite.dataset.tile_dataset import TileDataset, Tiles
 from navgpt_lite.errors import UserError
+from navgpt_lite.files import CACHE_VARIABLE, cache_folder
 from navgpt_lite.model.device import device_bytes
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import Recipe
@@ -102,8 +102,8 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
     if not len(tiles):
         raise UserError(f"{dataset.name} has no training tiles. Build it from more imagery.")
     validation = dataset.split("validation") if "validation" in dataset.splits else None
-    captions = tiles.captions + (validation.captions if validation else [])
-    if recipe.model.task == "coords" and ROAD_FOUND in captions:
+    samples = tiles.samples + (validation.samples if validation else [])
+    if recipe.model.task == "coords" and any(sample.unlocated for sample in samples):
         raise UserError(
             f"{dataset.name} has captions that say only {ROAD_FOUND!r}, with no coordinates to "
             "learn. Train recipes/presence.yaml, or build the dataset from roads or masks."
@@ -111,8 +111,8 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
     schedule = Schedule(recipe.train, recipe.seed, len(tiles), len(validation or ()))
 
     model = create_model(recipe.model, dataset.tile, weights=False)
-    train = FeatureCache(tiles, model.encoder, model.reads)
-    held_out = FeatureCache(validation, model.encoder, model.reads) if validation else None
+    train = FeatureCache(tiles, model.encoder, model.feature_names)
+    held_out = FeatureCache(validation, model.encoder, model.feature_names) if validation else None
     wanted = _wanted(schedule, train, held_out)
     used = [(cache.tiles, index) for cache, indices in wanted for index in indices]
     tokens = _answer_tokens(model, used, schedule)
@@ -156,7 +156,7 @@ def _answer_tokens(
     rng = schedule.rng(Draw.EXAMPLE)
     tokens = np.array(
         [
-            model.example(tiles.captions[i], tiles.roads[i], rng).tokens
+            model.example(tiles.samples[i], rng).tokens
             for tiles, i in track(used, "Checking captions")
         ]
     )
@@ -182,4 +182,4 @@ def _feature_bytes(model: RoadModel) -> int:
         "queries": shape.queries * shape.query_width,
         "tokens": (shape.grid**2 + 1) * shape.width // len(model.encoder.layers),
     }
-    return FEATURE_BYTES * sum(values[name] for name in model.reads)
+    return FEATURE_BYTES * sum(values[name] for name in model.feature_names)

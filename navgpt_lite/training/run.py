@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
-from navgpt_lite.data.dataset import TileDataset, open_dataset
+from navgpt_lite.adapters.adapter import load_model, save_adapter
+from navgpt_lite.adapters.publish import check_push, push_model
+from navgpt_lite.dataset.tile_dataset import TileDataset, open_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.model.adapter import load_model, save_adapter
-from navgpt_lite.model.publish import check_push, push_model
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import load_recipe
@@ -90,7 +90,7 @@ def _check_names(recipe: Recipe) -> TileDataset | None:
 
 def _synthetic(folder: Path) -> TileDataset:
     if not folder.exists():
-        from navgpt_lite.data.synthetic import synthetic_dataset  # imports GDAL
+        from navgpt_lite.tiling.synthetic import synthetic_dataset  # imports GDAL
 
         synthetic_dataset(folder)
     return open_dataset(folder)
@@ -119,7 +119,7 @@ def _train(plan: Plan, dataset: TileDataset, saves: bool) -> Progress:
 
 def _push(recipe: Recipe, repo_id: str, dataset: TileDataset) -> str:
     """Upload the saved model, with its scores on the test split if there is one."""
-    from navgpt_lite.inference.evaluation import evaluate_model
+    from navgpt_lite.evaluation.evaluation import evaluate_model
 
     gc.collect()  # the model that was trained, before its saved copy loads
     try:

@@ -6,8 +6,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from navgpt_lite.atomic import replacing
 from navgpt_lite.errors import UserError
+from navgpt_lite.files import replacing
 
 
 def write_tensors(

@@ -20,10 +20,11 @@ from torch import Tensor
 from benchmarks.race import Figures, Race, Work, apart, speedups
 from benchmarks.stock import StockModel
 from benchmarks.workload import Workload
-from navgpt_lite.data.dataset import Tiles
+from navgpt_lite.dataset.tile_dataset import Tiles
 from navgpt_lite.model.device import autocast
-from navgpt_lite.model.grammar import PIECE_END, Answer, Grammar
+from navgpt_lite.model.digits.grammar import PIECE_END, Answer, Grammar
 from navgpt_lite.model.head import Features
+from navgpt_lite.roads.captions import write_caption
 
 Script = list[int]  # the tokens that an answer is steered to begin with
 
@@ -80,12 +81,12 @@ def ours(workload: Workload, steered: bool = True) -> Work:
 
     def work() -> list[str]:
         with (
-            patch("navgpt_lite.model.digits.Answer", partial(Steered, iter(scripts))),
+            patch("navgpt_lite.model.digits.head.Answer", partial(Steered, iter(scripts))),
             # Like its rivals, it holds the whole batch. A script cannot be followed twice.
             patch("navgpt_lite.model.road_model.DECODING_SHARE", 1000),
         ):
             batches = _batches(features, BATCH_TILES)
-            return [drawing.caption for batch in batches for drawing in model.decode(batch)]
+            return [write_caption(drawing) for batch in batches for drawing in model.decode(batch)]
 
     return work
 
@@ -114,7 +115,7 @@ def stock(workload: Workload, switches: Switches, steered: bool = True) -> Work:
                     pad_token_id=stop,
                     cache_implementation=switches.cache,
                 )
-            captions += [answer.drawing().caption for answer in answers]
+            captions += [write_caption(answer.prediction()) for answer in answers]
         return captions
 
     return work
@@ -141,14 +142,14 @@ def _tiles(workload: Workload) -> Tiles:
 def _encode(workload: Workload) -> None:
     model = workload.digits_model()
     tiles = _tiles(workload)
-    features = model.encoder([tiles.image(i) for i in range(len(tiles))], model.reads)
+    features = model.encoder([tiles.image(i) for i in range(len(tiles))], model.feature_names)
     torch.save(features, workload.root / "features.pt")
 
 
 def _inputs(workload: Workload, steered: bool) -> tuple[Any, Features, list[Script]]:
     model: Any = workload.digits_model()
     features = torch.load(workload.root / "features.pt")
-    captions = _tiles(workload).captions
+    captions = list(map(write_caption, _tiles(workload).samples))
     if not steered:
         # Only the number of roads is given, or every answer might be that there are none.
         captions = [PIECE_END.split(caption)[0] for caption in captions[:CHECKED_TILES]]

@@ -9,11 +9,11 @@ import numpy as np
 
 from benchmarks.race import Figures, Race, Work, apart
 from benchmarks.workload import Workload
-from navgpt_lite.cache_folder import CACHE_VARIABLE
-from navgpt_lite.data.imagery import open_scene
-from navgpt_lite.inference.scene import map_roads, tile_windows
-from navgpt_lite.model.adapter import load_model
-from navgpt_lite.model.encoder import ENCODER_BATCH
+from navgpt_lite.adapters.adapter import load_model
+from navgpt_lite.files import CACHE_VARIABLE
+from navgpt_lite.geo.scene import open_scene
+from navgpt_lite.mapping.mapper import map_roads, tile_windows
+from navgpt_lite.model.encoders.encoder import ENCODER_BATCH
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.training.run import train_model
 
@@ -47,7 +47,7 @@ def encoder(source: str, image: Path) -> Work:
 
     def work() -> None:
         for start in range(0, len(tiles), ENCODER_BATCH):
-            model.encoder(tiles[start : start + ENCODER_BATCH], model.reads)
+            model.encoder(tiles[start : start + ENCODER_BATCH], model.feature_names)
 
     return work
 
@@ -61,7 +61,7 @@ def mapping(source: str, image: Path) -> Work:
 
 def _loaded(source: str) -> RoadModel:
     model = load_model(source)
-    model.encoder([np.zeros((model.tile.size_px,) * 2 + (3,), np.uint8)], model.reads)
+    model.encoder([np.zeros((model.tile.size_px,) * 2 + (3,), np.uint8)], model.feature_names)
     return model
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from navgpt_lite.model.language import LORA_SCALE
+from navgpt_lite.model.language.language_model import LORA_SCALE
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.model.weights import quietly
 from navgpt_lite.roads.tile import Pixels
@@ -22,7 +22,11 @@ class StockModel(nn.Module):
     def __init__(self, ours: RoadModel, attention: str, answer_logits_only: bool = False) -> None:
         super().__init__()
         head: Any = ours.head
-        self.encoder, self.reads, self.projection = ours.encoder, ours.reads, head.projection
+        self.encoder, self.feature_names, self.projection = (
+            ours.encoder,
+            ours.feature_names,
+            head.projection,
+        )
         self.prompt, self.grid, self.prefix_tokens = head.prompt, head.grid, head.prefix_tokens
         self.device, self.dtype = ours.device, ours.dtype
         self.answer_logits_only = answer_logits_only
@@ -55,7 +59,7 @@ class StockModel(nn.Module):
             self.lm.get_base_model().load_state_dict(lora, strict=False)
 
     def prefix(self, features: dict[str, Tensor]) -> Tensor:
-        seen = features[self.reads[0]].float()
+        seen = features[self.feature_names[0]].float()
         if seen.ndim == 4:
             pooled = functional.adaptive_avg_pool2d(seen.permute(0, 3, 1, 2), self.grid)
             seen = pooled.flatten(2).transpose(1, 2)
@@ -69,7 +73,9 @@ class StockModel(nn.Module):
     ) -> dict[str, Tensor]:
         """Return the loss of answers that are padded on the right, and so need no mask."""
         answers = self.lm.get_input_embeddings()(labels.clamp(min=0))
-        embeds = torch.cat([self.prefix(self.encoder(images, self.reads)), answers], 1)[:, :-1]
+        embeds = torch.cat([self.prefix(self.encoder(images, self.feature_names)), answers], 1)[
+            :, :-1
+        ]
         targets = functional.pad(labels, (self.prefix_tokens - 1, 0), value=IGNORED)
         kept = targets != IGNORED
         output = self.lm(

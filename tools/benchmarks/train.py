@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.race import Figures, Race, Work, apart, speedups
 from benchmarks.stock import IGNORED, StockModel
 from benchmarks.workload import Workload
-from navgpt_lite.cache_folder import CACHE_VARIABLE
-from navgpt_lite.data.dataset import Tiles
+from navgpt_lite.dataset.tile_dataset import Tiles
+from navgpt_lite.files import CACHE_VARIABLE
 from navgpt_lite.model.device import autocast
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.training.batches import Budget
@@ -43,8 +43,8 @@ BASELINES = {
 class Captioned(torch.utils.data.Dataset):
     def __init__(self, tiles: Tiles, model: RoadModel) -> None:
         self.tiles, rng = tiles, np.random.default_rng(0)
-        pairs = zip(tiles.captions, tiles.roads, strict=True)
-        self.examples: list[Any] = [model.example(*pair, rng) for pair in pairs]
+
+        self.examples: list[Any] = [model.example(sample, rng) for sample in tiles.samples]
 
     def __len__(self) -> int:
         return len(self.tiles)
@@ -84,7 +84,7 @@ def ours(workload: Workload, head: str) -> Work:
     model = create_model(recipe.model, dataset.tile)
     if plan.memory.recompute:
         model.lm.checkpoint_activations()
-    plan.train.encoder([plan.train.tiles.image(0)], plan.train.reads)
+    plan.train.encoder([plan.train.tiles.image(0)], plan.train.feature_names)
 
     def work() -> int:
         plan.train.fill(plan.schedule.visited())
@@ -99,7 +99,7 @@ def stock(workload: Workload, switches: Switches) -> Work:
     recipe, model = workload.recipe("digits"), workload.digits_model()
     data = Captioned(workload.training_tiles().split("train"), model)
     rival = StockModel(model, switches.attention, switches.answer_logits_only)
-    rival.encoder([data.tiles.image(0)], rival.reads)
+    rival.encoder([data.tiles.image(0)], rival.feature_names)
     at_once = switches.tiles_at_once or recipe.train.batch_size
     arguments = transformers.TrainingArguments(
         str(recipe.output),
@@ -133,7 +133,7 @@ def _losses(workload: Workload) -> dict[str, float]:
     data = Captioned(workload.training_tiles().split("train"), model)
     count = min(len(data), 4)
     batch, examples = data.collate([data[i] for i in range(count)]), data.examples[:count]
-    total = model(model.encoder(batch["images"], model.reads), examples).item()
+    total = model(model.encoder(batch["images"], model.feature_names), examples).item()
     losses = {"ours": total / sum(example.tokens for example in examples)}
     for name, switches in BASELINES.items():
         rival = StockModel(workload.digits_model(), switches.attention, switches.answer_logits_only)

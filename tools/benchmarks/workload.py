@@ -10,13 +10,14 @@ import torch
 from PIL import Image, ImageDraw
 from random_checkpoints import VICUNA_7B, write_blip2, write_vicuna
 
-from navgpt_lite.data.builder import build_dataset
-from navgpt_lite.data.dataset import TileDataset, open_dataset
-from navgpt_lite.data.landscape import synthetic_scene
-from navgpt_lite.data.writer import make_row, write_dataset
+from navgpt_lite.dataset.tile_dataset import TileDataset, open_dataset
+from navgpt_lite.dataset.writer import make_row, write_dataset
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import load_recipe
+from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.tiling.builder import build_dataset
+from navgpt_lite.tiling.landscape import synthetic_scene
 
 SCENE_PX, ROAD_PX = 784, 7
 MAPPED_PX = 1500  # at most, of the side of a given image
@@ -58,11 +59,13 @@ class Workload:
         if not folder.exists():
             whole = open_dataset(self.data or self.root / "data")
             tiles, runs = whole.split("train"), math.ceil(count / alike)
-            by_length = np.argsort([len(caption) for caption in tiles.captions], kind="stable")
+            by_length = np.argsort(
+                [len(caption) for caption in list(map(write_caption, tiles.samples))], kind="stable"
+            )
             middles = (np.random.default_rng(0).permutation(runs) + 0.5) * len(tiles) // runs
             places = middles.astype(int)[:, None] + np.arange(alike) - alike // 2
             rows = [
-                ("train", make_row(str(n), tiles.image(i), tiles.captions[i], tiles.roads[i], ""))
+                ("train", make_row(str(n), tiles.image(i), tiles.samples[i], ""))
                 for n, i in enumerate(by_length.take(places.ravel()[:count], mode="clip"))
             ]
             write_dataset(folder, whole.tile, rows)

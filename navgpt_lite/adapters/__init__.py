@@ -1,0 +1,1 @@
+"""Saving, loading, merging and publishing a trained model."""

@@ -1,0 +1,106 @@
+"""`navgpt_lite.json`: what makes a folder a model, and all that is needed to use it."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.encoders.encoder import Preprocessing
+from navgpt_lite.model.hub import Repo
+from navgpt_lite.model.language.prompter import Style
+from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.tile import TileSpec
+
+MANIFEST = "navgpt_lite.json"
+FORMAT_VERSION = 1
+
+WHOLE_BYTES = 2**28  # a larger file is identified by samples, so that loading reads it only once
+SAMPLES, SAMPLE_BYTES = 1024, 2**13
+TEXT_SUFFIXES = (".json", ".jinja", ".txt")
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format_version: Literal[1] = 1
+    kind: Literal["adapter", "merged"]
+    model: ModelRecipe  # with its base models pinned
+    tile: TileSpec
+    preprocessing: Preprocessing
+    prompt_style: Style
+    bases: dict[str, str]  # checksums of the "encoder" and "lm" weights that training saw
+    files: dict[str, str]  # the model's own files, with their checksums
+    training: dict[str, Any] = {}
+    requantize: bool = False  # a merged language model is put in 4 bits again as it loads
+
+    @field_validator("preprocessing")
+    @classmethod
+    def _check_colours(cls, given: Preprocessing) -> Preprocessing:
+        if not (len(given.mean) == len(given.std) == 3 and min(given.std) > 0):
+            raise ValueError("mean and std are three numbers each, and std is above 0")
+        return given
+
+    def text(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+
+def read_manifest(repo: Repo) -> Manifest:
+    if not repo.find(MANIFEST):
+        raise UserError(
+            f"{repo.name} is not a model: it has no {MANIFEST}. "
+            "Give the output of `navgpt-lite train` or `merge`, or the Hub id of one."
+        )
+    fields = repo.json(MANIFEST)
+    version = fields.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{repo.name} has format_version {version}, and this navgpt_lite reads up to "
+            f"{FORMAT_VERSION}. Upgrade navgpt_lite."
+        )
+    try:
+        return Manifest.model_validate(fields)
+    except UserError as error:
+        raise UserError(f"{MANIFEST} in {repo.name} is damaged at 'tile': {error}") from error
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(
+            f"{MANIFEST} in {repo.name} is damaged at {'.'.join(map(str, fault['loc']))!r}: "
+            f"{fault['msg']}. Copy or download it again."
+        ) from error
+
+
+def fetch_files(repo: Repo, manifest: Manifest) -> None:
+    """Make sure that each of a model's files is in `repo.folder`, as it was written."""
+    for filename, expected in manifest.files.items():
+        path = repo.find(filename)
+        if path and not repo.revision and not path.resolve().is_relative_to(repo.folder):
+            raise UserError(f"{filename} in {repo.name} links outside it. Copy the file in.")
+        if path is None or checksum([path]) != expected:
+            fault = "damaged" if path else "missing"
+            raise UserError(f"{filename!r} in {repo.name} is {fault}. Copy or download it again.")
+
+
+def list_files(folder: Path) -> dict[str, str]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): checksum([path]) for path in paths}
+
+
+def checksum(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        if path.suffix in TEXT_SUFFIXES:  # git or an editor may have changed the line ends
+            digest.update(hashlib.sha256(path.read_text("utf-8-sig", "replace").encode()).digest())
+            continue
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            if size <= WHOLE_BYTES:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+                continue
+            digest.update(str(size).encode())
+            for sample in range(SAMPLES):
+                file.seek(sample * (size - SAMPLE_BYTES) // (SAMPLES - 1))
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()

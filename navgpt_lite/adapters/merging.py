@@ -1,0 +1,157 @@
+"""An adapter and its base models, folded into one folder that runs offline."""
+
+import copy
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from navgpt_lite.adapters.adapter import ENCODER_FOLDER, HEAD, LM_FOLDER, load_model
+from navgpt_lite.adapters.manifest import MANIFEST, Manifest, list_files, read_manifest
+from navgpt_lite.errors import UserError
+from navgpt_lite.files import replacing
+from navgpt_lite.model.hub import open_model
+from navgpt_lite.model.language.language_model import LanguageModel
+from navgpt_lite.model.road_model import RoadModel
+from navgpt_lite.model.weights import save_tensors
+from navgpt_lite.terminal import track
+
+SHARD_BYTES = 2**30  # only one shard of 16-bit weights is in memory at a time
+PROMPT = "prompt.txt"
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+def merge_model(source: str | Path, out: str | Path, four_bit: bool = False) -> Path:
+    """Write the adapter `source` as a merged model in the new folder `out`.
+
+    With `four_bit`, its language model is quantized again whenever it loads, which saves memory
+    and changes some answers.
+    """
+    out = Path(out)
+    _check_empty(out)
+    repo = open_model(source)
+    manifest = read_manifest(repo)
+    if manifest.kind == "merged":
+        raise UserError(f"{repo.name} is already merged. Use it as it is, or give its adapter.")
+    write_merged(load_model(repo.pinned), manifest.model_copy(update={"requantize": four_bit}), out)
+    return out
+
+
+@torch.no_grad()
+def write_merged(model: RoadModel, manifest: Manifest, out: Path) -> None:
+    """Write a loaded adapter, which `manifest` describes, to `out`."""
+    with replacing(out) as draft:
+        draft.mkdir()
+        if model.recipe.head == "digits" and model.encoder.shape.queries:
+            save_tensors(model.head.state_dict(prefix="head."), draft / HEAD)
+            _write_stock_blip2(model, draft)
+        else:
+            save_tensors(model.trainable_modules().state_dict(), draft / HEAD)
+            model.encoder.save(draft / ENCODER_FOLDER)
+            _plain_config(model.lm).save_pretrained(draft / LM_FOLDER)
+            model.lm.tokenizer.save_pretrained(draft / LM_FOLDER)
+            _write_shards(_folded(model.lm), draft / LM_FOLDER)
+        merged = manifest.model_copy(update={"kind": "merged", "files": list_files(draft)})
+        (draft / MANIFEST).write_text(merged.text(), encoding="utf-8")
+        _check_empty(out)  # minutes may have passed
+
+
+def _check_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Choose a new folder, or remove this one.")
+
+
+def _folded(lm: LanguageModel) -> Iterator[tuple[str, Tensor]]:
+    """Yield the weights that training saw, dequantized, each with its LoRA added."""
+    frozen = [(name, w) for name, w in lm.model.named_parameters() if ".lora_" not in name]
+    for name, parameter in track(frozen, "Merging"):
+        weight = parameter.data
+        if (state := getattr(parameter, "quant_state", None)) is not None:
+            from bitsandbytes.functional import dequantize_4bit
+
+            weight = dequantize_4bit(weight, state)
+        if name.endswith(".base_layer.weight"):
+            adapted = lm.model.get_submodule(name.removesuffix(".base_layer.weight"))
+            weight = adapted.get_delta_weight("default").add_(weight)
+        yield name.replace(".base_layer.", "."), weight.to("cpu", lm.dtype)
+
+
+def _plain_config(lm: LanguageModel) -> Any:
+    """Return the language model's configuration, less its quantization and its source's path."""
+    config = copy.deepcopy(lm.config)
+    vars(config).pop("quantization_config", None)
+    config.name_or_path, config.dtype = "", lm.dtype
+    # A stock BLIP-2 stops by these, and not by a generation config.
+    config.bos_token_id = lm.tokenizer.bos_token_id
+    config.eos_token_id, config.pad_token_id = lm.stop_ids, lm.stop_ids[0]
+    return config
+
+
+def _write_stock_blip2(model: Any, folder: Path) -> None:
+    from transformers import Blip2Config, Blip2Processor, BlipImageProcessor
+
+    lm, encoder, prepare = model.lm, model.encoder, model.encoder.preprocessing
+    images = BlipImageProcessor(
+        size={"height": prepare.size_px, "width": prepare.size_px},
+        image_mean=list(prepare.mean),
+        image_std=list(prepare.std),
+    )
+    processor = Blip2Processor(images, lm.tokenizer, num_query_tokens=encoder.shape.queries)
+    processor.save_pretrained(folder)
+    prompt = lm.prompter.text([model.head.question])
+    if lm.tokenizer.encode(prompt) != model.head.prompt:  # the template and tokenizer both add BOS
+        prompt = prompt.removeprefix(lm.tokenizer.bos_token)
+    (folder / PROMPT).write_text(prompt, encoding="utf-8")
+
+    image_id = lm.tokenizer.convert_tokens_to_ids(str(processor.image_token))
+    text = _plain_config(lm)
+    text.vocab_size = max(text.vocab_size, image_id + 1)
+    Blip2Config(
+        vision_config=encoder.config.vision_config,
+        qformer_config=encoder.config.qformer_config,
+        text_config=text,
+        num_query_tokens=encoder.shape.queries,
+        image_token_index=image_id,
+        architectures=["Blip2ForConditionalGeneration"],
+        dtype=lm.dtype,
+    ).save_pretrained(folder)
+
+    def language() -> Iterator[tuple[str, Tensor]]:
+        for name, weight in _folded(lm):
+            if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+                # The image's placeholder needs a row. With the mean, it is never the likeliest.
+                rows = weight.mean(0).expand(text.vocab_size - len(weight), -1)
+                weight = torch.cat([weight, rows])
+            yield f"language_model.{name}", weight
+
+    projection = model.head.projection.state_dict(prefix="language_projection.")
+    vision = encoder.load().state_dict() | (model.qformer.state_dict() if model.qformer else {})
+    _write_shards(chain(vision.items(), projection.items(), language()), folder)
+
+
+def _write_shards(tensors: NamedTensors, folder: Path) -> None:
+    shard_of: dict[str, str] = {}
+    total_bytes = 0
+    for number, shard in enumerate(_in_shards(tensors), 1):
+        filename = f"model-{number:05}.safetensors"
+        save_tensors(shard, folder / filename)
+        shard_of |= dict.fromkeys(shard, filename)
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": shard_of}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _in_shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[name] = tensor
+    yield shard

@@ -1,0 +1,122 @@
+"""Uploads a model to the Hub: its own files and a card, and nothing else from its folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub.utils import httpx, validate_repo_id
+
+from navgpt_lite.adapters.card import write_card
+from navgpt_lite.adapters.manifest import MANIFEST, Manifest, fetch_files, read_manifest
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.hub import is_local, location, open_model, open_repo
+from navgpt_lite.recipe import ModelRecipe
+
+CARD = "README.md"
+NEW_REPO_FILES = {".gitattributes"}
+
+
+def check_push(recipe: ModelRecipe | None, repo_id: str, public: bool = False) -> set[str]:
+    """Raise now for what would stop a push later, and return the files that it would replace.
+
+    `recipe` is an adapter's; a merged model needs no base and gives None.
+    """
+    for part in ("encoder", "lm") if recipe else ():
+        if is_local(name := getattr(recipe, part)):
+            raise UserError(
+                f"an adapter on the Hub must name its base models by Hub id, but model.{part} is "
+                f"{name}.\n  Set it to the Hub id of the same weights, in the recipe or in the "
+                f"adapter's {MANIFEST}, or run `navgpt-lite merge` and push the merged folder."
+            )
+    with _explaining(repo_id):
+        validate_repo_id(repo_id)
+        if "/" not in repo_id:
+            raise errors.HFValidationError(repo_id)
+        if not get_token():
+            raise UserError("pushing needs a Hub token. Run `hf auth login`, or set HF_TOKEN.")
+        HfApi().whoami()
+        try:
+            there = HfApi().model_info(repo_id)
+        except errors.RepositoryNotFoundError:
+            return set()
+    if not (there.private or public):
+        raise UserError(
+            f"{repo_id} exists and is public. Choose another name to keep this model private, "
+            "or publish it with --public (in a recipe, push.public=true)."
+        )
+    files = {file.rfilename for file in there.siblings or []} - NEW_REPO_FILES
+    if MANIFEST in files:
+        return files & read_manifest(open_repo(repo_id)).files.keys()
+    if files:
+        raise UserError(f"{repo_id} holds files that are not a model of ours. Choose another name.")
+    return set()
+
+
+def push_model(
+    source: str | Path,
+    repo_id: str,
+    public: bool = False,
+    evaluation: dict[str, Any] | None = None,
+) -> str:
+    """Upload a model in one commit, and return its address.
+
+    `evaluation` goes on the card: what `evaluate --json` prints, and the name of its "split".
+    """
+    repo = open_model(source)
+    manifest = read_manifest(repo)
+    earlier = check_push(manifest.model if manifest.kind == "adapter" else None, repo_id, public)
+    fetch_files(repo, manifest)
+    manifest = _without_paths(manifest)
+    card = write_card(repo_id, manifest, _licences(manifest.model), evaluation)
+    changes: list[Any] = [
+        *(CommitOperationAdd(name, repo.file(name)) for name in manifest.files),
+        CommitOperationAdd(MANIFEST, manifest.text().encode()),
+        CommitOperationAdd(CARD, card.encode()),
+        *(CommitOperationDelete(name) for name in sorted(earlier - manifest.files.keys())),
+    ]
+    api = HfApi()
+    with _explaining(repo_id):
+        url = api.create_repo(repo_id, private=True, exist_ok=True)
+        api.create_commit(repo_id, changes, commit_message=f"Upload {manifest.kind}")
+        if public:
+            api.update_repo_settings(repo_id, private=False)
+    return str(url)
+
+
+def _without_paths(manifest: Manifest) -> Manifest:
+    """A merged model holds its bases, and keeps only the last part of a local one's name."""
+    names = {part: getattr(manifest.model, part) for part in ("encoder", "lm")}
+    local = {part: f"(local) {Path(name).name}" for part, name in names.items() if is_local(name)}
+    return manifest.model_copy(update={"model": manifest.model.model_copy(update=local)})
+
+
+def _licences(recipe: ModelRecipe) -> dict[str, str | None]:
+    """Return each base model that the Hub knows, with the licence that its card declares."""
+    licences = {}
+    for name in (recipe.encoder, recipe.lm):
+        repo_id = "/".join(location(name).partition("@")[0].split("/")[:2])
+        with suppress(errors.HFValidationError, errors.HfHubHTTPError, httpx.TransportError):
+            card = HfApi().model_info(repo_id).card_data
+            licences[repo_id] = str(card.license) if card and card.license else None
+    return licences
+
+
+@contextmanager
+def _explaining(repo_id: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise UserError(f"{repo_id!r} is not a Hub id. Write it as USER/NAME.") from error
+    except (errors.OfflineModeIsEnabled, httpx.TransportError) as error:
+        raise UserError(
+            f"the Hub cannot be reached to push {repo_id}. Connect, with HF_HUB_OFFLINE unset."
+        ) from error
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code not in (401, 403):
+            raise
+        raise UserError(
+            f"your Hub token may not write to {repo_id}. Check the part before the slash, or run "
+            "`hf auth login` with a token that has write access."
+        ) from error

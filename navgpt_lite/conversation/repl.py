@@ -1,0 +1,248 @@
+"""The screen of `chat`: it reads lines, runs commands and prints answers, never as markup."""
+
+import difflib
+import io
+import os
+import re
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.output import create_output
+from rich.console import Console
+
+from navgpt_lite.conversation.conversation import Conversation, with_unit
+from navgpt_lite.conversation.questions import question_reader
+from navgpt_lite.conversation.thumbnail import LABEL_COLUMNS, thumbnail
+from navgpt_lite.errors import UserError, printable
+from navgpt_lite.geo.projection import LONLAT
+from navgpt_lite.roads.geometry import Point
+from navgpt_lite.roads.road import Lines
+from navgpt_lite.terminal import console
+
+# Each is the method of `Repl` with its name. What follows it, and what it does:
+COMMANDS = {
+    "open": ("PATH", "look at a tile, a large scene, or a folder of either"),
+    "next": ("", "look at the folder's next image"),
+    "goto": ("X,Y", "move to a pixel of the scene; with decimals, to a longitude and latitude"),
+    "show": ("", "show the tile with its roads"),
+    "route": ("X,Y X,Y", "find the shortest way between two places on the tile"),
+    "save": ("FILE", "write the tile's roads or their overlay, by the suffix"),
+    "base": ("", "put the last question to the untuned language model"),
+    "reset": ("", "forget the conversation"),
+    "help": ("", "list the commands"),
+    "quit": ("", "leave, as Ctrl-D does"),
+}
+TAKE_PATHS = ("open", "save")
+QUOTES = "'\""
+NUMBER = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]*)?")
+PICTURE_COLUMNS = (24, 80)  # the fewest and the most
+TEXT_ROWS = 8  # kept free below a picture
+
+
+class Repl:
+    def __init__(self, conversation: Conversation) -> None:
+        self.conversation = conversation
+        self.answers = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._saved: set[Path] = set()
+        self._roads_shown = False  # in the latest picture
+
+    def run(self) -> None:
+        if sys.stdin.isatty():
+            self._warm_up()
+            self._note("Ask whether there is a road, how many, or where. /help lists commands.")
+        with suppress(UserError):  # no image yet
+            self._arrive()
+        with suppress(EOFError):
+            for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+                try:
+                    self._obey(line.strip())
+                except (UserError, OSError) as error:
+                    if isinstance(error, BrokenPipeError):
+                        raise
+                    self._note(" ".join(["Error:", *str(error).splitlines()]), "red")
+                except KeyboardInterrupt:
+                    if not sys.stdin.isatty():
+                        raise
+                    self._note("Stopped.")
+
+    def open(self, path: str) -> None:
+        self.conversation.open(_path(path))
+        self._arrive()
+
+    def next(self) -> None:
+        self.conversation.next()
+        self._arrive()
+
+    def goto(self, text: str) -> None:
+        (place,) = _places("goto", text)
+        self.conversation.goto(*place, lonlat="." in text)
+        self._arrive()
+
+    def show(self) -> None:
+        found = self.conversation.roads()
+        if not self._picture(found.scene_roads):
+            self._note("The picture needs a colour terminal. /save FILE.png writes it.")
+
+    def route(self, text: str) -> None:
+        start, end = _places("route", text)
+        route = self.conversation.route(start, end, lonlat="." in text)
+        self._picture(self.conversation.roads().scene_roads, route.scene_roads)
+        way = [tuple(point) for point in route.scene_roads[0].round().astype(int).tolist()]
+        self.answers.print(
+            f"The shortest way is {with_unit(route.lengths[0], route.scene)} long: {way}"
+        )
+
+    def save(self, file: str) -> None:
+        path = _path(file)
+        if path.exists() and path.resolve() not in self._saved:
+            raise UserError(f"{path} already exists. Choose another name.")
+        self.conversation.roads().save(path)
+        self._saved.add(path.resolve())
+        self._note(f"Wrote {path}")
+
+    def base(self) -> None:
+        self._say_untuned(self.conversation.base())
+
+    def reset(self) -> None:
+        self.conversation.reset()
+        self._note("The conversation is forgotten.")
+
+    def help(self) -> None:
+        for name, (argument, purpose) in COMMANDS.items():
+            self.answers.print(f"{f'/{name} {argument}':16}{purpose}")
+        self.answers.print("Any other line is a question. Ctrl-C stops an answer.")
+
+    def quit(self) -> None:
+        raise EOFError
+
+    def _obey(self, line: str) -> None:
+        if not line.startswith("/"):
+            return self._ask(line) if line else None
+        typed, *rest = line.split(maxsplit=1)
+        name = typed[1:].lower()
+        if name not in COMMANDS:
+            near = difflib.get_close_matches(name, COMMANDS, 1)
+            advice = f"Did you mean /{near[0]}?" if near else "/help lists them."
+            raise UserError(f"there is no command {typed}. {advice}")
+        if bool(rest) != bool(COMMANDS[name][0]):
+            raise _usage(name)
+        return getattr(self, name)(*rest)
+
+    def _ask(self, question: str) -> None:
+        kind = question_reader().kind(question)
+        if kind == "other":
+            self._say_untuned(self.conversation.stream(question))
+            return
+        roads = self.conversation.roads().scene_roads
+        if roads and (kind == "where" or not self._roads_shown):
+            self._picture(roads)
+        self.answers.print(self.conversation.ask(question))
+
+    def _say_untuned(self, pieces: Generator[str, None, None]) -> None:
+        self._note("The untuned language model, which cannot see the image:")
+        with closing(pieces):
+            self.answers.print(printable(next(pieces, "")), end="")
+            try:
+                for piece in pieces:
+                    self.answers.print(printable(piece), end="")
+            finally:
+                self.answers.print()
+
+    def _arrive(self) -> None:
+        """Show the tile in view, and say where it is."""
+        view, left = self.conversation.view, len(self.conversation.queued)
+        self._picture([])
+        note = f"{Path(view.name).name}, {view.source_size[0]} x {view.source_size[1]} px."
+        if (view.width, view.height) != (view.whole.width, view.whole.height):
+            corners = np.array([(0, 0), (view.width, view.height)], float)
+            (x0, y0), (x1, y1) = view.to_source([corners])[0]
+            note += f" In view: x {x0:.0f} to {x1:.0f}, y {y0:.0f} to {y1:.0f}"
+            if view.crs:
+                lon, lat = view.to_map(corners[1:] / 2, LONLAT)[0]
+                note += f", around {lon:.5f},{lat:.5f}"
+            note += ". /goto moves."
+        if not view.valid.any():
+            note += " There is no imagery here."
+        self._note(f"{note} /next has {left} more." if left else note)
+
+    def _picture(self, roads: Lines, route: Lines | None = None) -> bool:
+        screen, self._roads_shown = self.answers, bool(roads)
+        if screen.no_color or not screen.color_system or not screen.encoding.startswith("utf"):
+            return False
+        room = min(screen.width - LABEL_COLUMNS, 2 * (screen.height - TEXT_ROWS))
+        side = int(np.clip(room, *PICTURE_COLUMNS))
+        pixels, truecolour = self.conversation.view.pixels, screen.color_system == "truecolor"
+        print(thumbnail(pixels, roads, route or [], side, truecolour), flush=True)
+        return True
+
+    def _note(self, text: str, style: str = "dim") -> None:
+        console.print(printable(text), style=style)
+
+    def _warm_up(self) -> None:
+        """Load what the first question would have to wait for."""
+        question_reader()
+        model = self.conversation.model
+        model.encoder(
+            [np.zeros((model.tile.size_px, model.tile.size_px, 3), np.uint8)], model.feature_names
+        )
+
+
+class LineCompleter(Completer):
+    """Completes the name of a command, and the path after one that takes a path."""
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
+        typed, space, rest = document.text_before_cursor.partition(" ")
+        if not typed.startswith("/"):
+            return []
+        if not space:
+            names = [f"/{name}" for name in COMMANDS]
+            return [Completion(name, -len(typed)) for name in names if name.startswith(typed)]
+        paths = Document(rest.lstrip(f" {QUOTES}"))
+        takes_path = typed[1:] in TAKE_PATHS
+        return PathCompleter(expanduser=True).get_completions(paths, event) if takes_path else []
+
+
+def _typed_lines() -> Iterator[str]:
+    session: PromptSession[str] = PromptSession(
+        "> ",
+        completer=LineCompleter(),
+        complete_while_typing=False,
+        output=create_output(always_prefer_tty=True),
+    )
+    while True:
+        with suppress(KeyboardInterrupt):  # it only clears the line
+            yield session.prompt()
+
+
+def _piped_lines() -> Iterable[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
+    return (line.replace("\0", "") for line in sys.stdin)
+
+
+def _path(text: str) -> Path:
+    """Return the path that is all of `text`, less any quotes around it."""
+    if text[0] in QUOTES:
+        text = text[1:].removesuffix(text[0]) or text
+    path = Path(os.path.expanduser(text))
+    return path.absolute() if text.startswith("~") else path  # ~ and no user's name is a file's
+
+
+def _places(command: str, text: str) -> list[Point]:
+    numbers = re.findall(r"[^\s,()\[\]]+", text)
+    wanted = 2 * len(COMMANDS[command][0].split())
+    if len(numbers) != wanted or not all(map(NUMBER.fullmatch, numbers)):
+        raise _usage(command)
+    values = list(map(float if "." in text else int, numbers))
+    return list(zip(values[::2], values[1::2], strict=True))
+
+
+def _usage(command: str) -> UserError:
+    argument, purpose = COMMANDS[command]
+    return UserError(f"write {f'/{command} {argument}'.strip()} to {purpose}.")

@@ -1,1 +1,0 @@
-"""Imagery and road files in, datasets and road files out. Imports no torch."""

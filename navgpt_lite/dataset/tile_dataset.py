@@ -1,0 +1,168 @@
+"""A built dataset, read back. Imports no GDAL, so training runs on a bare GPU image.
+
+The folder holds `data/SPLIT-DIGEST.parquet` for each split and a manifest. It is read in place:
+nothing is cached that could outlive a rebuild.
+"""
+
+import hashlib
+import io
+import json
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.roads.captions import parse_caption
+from navgpt_lite.roads.road import Road
+from navgpt_lite.roads.sample import Sample
+from navgpt_lite.roads.tile import Pixels, TileSpec
+
+FORMAT_VERSION = 1
+MANIFEST = "navgpt_dataset.json"
+SPLITS = ("train", "validation", "test")
+
+
+class Tiles:
+    """The tiles of one split. Only `image` decodes pixels."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files = files
+        self._groups: list[tuple[pq.ParquetFile, int]] = []
+        self._starts = [0]  # the first row of each group
+        self._last: tuple[int, pa.ChunkedArray] = (-1, None)
+        self.ids: list[str] = []
+        self._labels: list[pa.ChunkedArray] = []
+        for path in files:
+            try:
+                file = pq.ParquetFile(path)
+                # A dataset from elsewhere may have only the paper's captions.
+                column = "roads" if "roads" in file.schema_arrow.names else "caption"
+                labels = file.read(["image_id", column])
+                self.ids += map(str, labels["image_id"].to_pylist())
+                self._labels.append(labels[column])
+            except (pa.ArrowException, KeyError) as error:
+                raise UserError(
+                    f"{path} is damaged, or lacks the columns image_id and caption ({error}). "
+                    "Make it again with `navgpt-lite build`."
+                ) from None
+            for group in range(file.num_row_groups):
+                self._groups.append((file, group))
+                self._starts.append(self._starts[-1] + file.metadata.row_group(group).num_rows)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tiles, (self._files,)
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        labels = (label for column in self._labels for label in column.to_pylist())
+        return [self._sample(*pair) for pair in zip(self.ids, labels, strict=True)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the split's content."""
+        return hashlib.sha256("".join(map(file_digest, self._files)).encode()).hexdigest()[:16]
+
+    def image(self, index: int) -> Pixels:
+        index = range(len(self))[index]
+        wanted = bisect_right(self._starts, index) - 1
+        held, images = self._last
+        if held != wanted:
+            file, group = self._groups[wanted]
+            images = file.read_row_group(group, ["image"], use_threads=False)["image"]
+            self._last = wanted, images
+        encoded = images[index - self._starts[wanted]]["bytes"].as_py()
+        return np.array(Image.open(io.BytesIO(encoded)).convert("RGB"))
+
+    def _sample(self, image_id: str, label: str | list[Any] | None) -> Sample:
+        if not isinstance(label, str):
+            return Sample([Road(np.array(line, float)) for line in label or []], label is None)
+        try:
+            return parse_caption(label)
+        except UserError as error:
+            raise UserError(f"tile {image_id!r} of {self._files[0].parent}: {error}") from None
+
+
+@dataclass(frozen=True)
+class TileDataset:
+    name: str  # the path or Hub id, as given
+    tile: TileSpec
+    files: dict[str, list[Path]]
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self.files)
+
+    def split(self, name: str) -> Tiles:
+        if name not in self.files:
+            raise UserError(
+                f"{self.name} has no split {name!r}. Its splits: {', '.join(self.splits)}."
+            )
+        return Tiles(self.files[name])
+
+
+def open_dataset(path: str | Path) -> TileDataset:
+    """Open a folder made by `build`, or a dataset on the Hub by its id."""
+    folder = Path(path).expanduser()
+    if not folder.exists():
+        folder = _download(str(path))
+    files: dict[str, list[Path]] = {}
+    for file in sorted(folder.glob("data/*.parquet")):
+        files.setdefault(file.stem.partition("-")[0], []).append(file)
+    if not files:
+        raise UserError(
+            f"{path} is not a dataset: it has no data/SPLIT-*.parquet. "
+            "Make one with `navgpt-lite build`."
+        )
+    files = {name: files[name] for name in (*SPLITS, *files) if name in files}
+    if (folder / MANIFEST).exists():
+        return TileDataset(str(path), _read_manifest(folder / MANIFEST), files)
+    # `push_to_hub` uploads the tiles without the manifest.
+    size_px = len(Tiles(next(iter(files.values()))).image(0))
+    return TileDataset(str(path), TileSpec(size_px), files)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read_manifest(path: Path) -> TileSpec:
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8-sig"))
+        if manifest["format_version"] <= FORMAT_VERSION:
+            return TileSpec(**manifest["tile"])
+    except (ValueError, KeyError, TypeError, RecursionError, UserError) as error:
+        raise UserError(f"{path} is damaged ({error}). Build the dataset again.") from None
+    raise UserError(
+        f"{path} has format_version {manifest['format_version']}, and this navgpt_lite "
+        f"reads up to {FORMAT_VERSION}. Upgrade navgpt_lite."
+    )
+
+
+def _download(repo_id: str) -> Path:
+    import huggingface_hub
+
+    advice = "Check the path, or make the dataset with `navgpt-lite build`."
+    if repo_id.count("/") != 1 or Path(repo_id).parent.is_dir():
+        raise UserError(f"there is no dataset at {repo_id}. {advice}")
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo_id, repo_type="dataset", allow_patterns=[MANIFEST, "data/*.parquet"]
+            )
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{repo_id} is neither a folder nor a dataset that the Hub will give "
+            f"({type(error).__name__}). {advice} For a private one, run `hf auth login`."
+        ) from None

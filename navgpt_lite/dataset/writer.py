@@ -1,0 +1,160 @@
+"""Writing a dataset folder: Parquet files, a card that `datasets` reads, and a manifest."""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+from PIL import Image
+
+from navgpt_lite.dataset.contact_sheet import contact_sheet
+from navgpt_lite.dataset.tile_dataset import (
+    FORMAT_VERSION,
+    MANIFEST,
+    SPLITS,
+    file_digest,
+    open_dataset,
+)
+from navgpt_lite.errors import UserError
+from navgpt_lite.files import replacing
+from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.roads.sample import Sample
+from navgpt_lite.roads.tile import Pixels, TileSpec
+
+Row = dict[str, Any]
+
+CONTACT_SHEET, CARD = "contact_sheet.png", "README.md"
+GROUP_BYTES = 1 << 20  # reading one tile reads its whole row group
+SPLIT_FILES = f"data/*-{'[0-9a-f]' * 16}.parquet"
+OUR_FILES = (MANIFEST, CONTACT_SHEET, CARD, "data", SPLIT_FILES, ".DS_Store")
+
+
+@dataclass(frozen=True)
+class SplitCounts:
+    tiles: int = 0
+    empty: int = 0
+    roads: int = 0
+
+
+def make_row(image_id: str, pixels: Pixels, sample: Sample, source: str) -> Row:
+    encoded = io.BytesIO()
+    # At its lowest effort, lossless WebP is both faster and smaller than PNG.
+    Image.fromarray(pixels).save(encoded, "WEBP", lossless=True, method=0, quality=0)
+    lines = [road.line.astype(int).tolist() for road in sample.roads]
+    return {
+        "image_id": image_id,
+        "image": {"bytes": encoded.getvalue(), "path": None},
+        "caption": write_caption(sample),
+        "roads": None if sample.unlocated else lines,
+        "source": source,
+    }
+
+
+def check_replaceable(out: Path) -> None:
+    """Refuse an `out` that holds anything but an earlier dataset."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not (out / MANIFEST).exists():
+        raise UserError(f"{out} exists and is not a dataset made by build. Choose another --out.")
+    ours = {path for pattern in OUR_FILES for path in out.glob(pattern)}
+    for path in out.rglob("*"):
+        if path not in ours:
+            raise UserError(
+                f"rebuilding {out} would delete {path}, which build did not write. "
+                "Move it, or choose another --out."
+            )
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):  # nothing to go by
+        if json.loads((out / MANIFEST).read_bytes())["card_sha256"] != _card_digest(out):
+            raise UserError(
+                f"rebuilding {out} would undo the edits in {out / CARD}. "
+                "Move it, or choose another --out."
+            )
+
+
+def write_dataset(
+    out: Path, tile: TileSpec, rows: Iterable[tuple[str, Row]]
+) -> dict[str, SplitCounts]:
+    """Write each row into the split named with it. `out` changes only once all is written."""
+    with replacing(out) as draft:
+        (draft / "data").mkdir(parents=True)
+        counts = _write_splits(draft / "data", rows)
+        if not counts:
+            raise UserError("the imagery gave no tile: all of it is missing or no-data.")
+        counts = {name: counts[name] for name in (*SPLITS, *counts) if name in counts}
+        files = []
+        for name in counts:
+            # With its digest in its name, no cache can mistake a file for an earlier build's.
+            file = draft / "data" / name
+            path = f"data/{name}-{file_digest(file)[:16]}.parquet"
+            file.rename(draft / path)
+            files.append({"split": name, "path": path})
+        header = yaml.safe_dump({"configs": [{"config_name": "default", "data_files": files}]})
+        (draft / CARD).write_text(
+            f"---\n{header}---\n\nAerial tiles of {tile.size_px} px, captioned with their roads by "
+            f"`navgpt-lite build`.\n\n![A sample of the tiles]({CONTACT_SHEET})\n"
+        )
+        card = _card_digest(draft)
+        manifest = {"format_version": FORMAT_VERSION, "tile": asdict(tile), "card_sha256": card}
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        contact_sheet(open_dataset(draft)).save(draft / CONTACT_SHEET, compress_level=1)
+        check_replaceable(out)
+    return counts
+
+
+def _card_digest(folder: Path) -> str:
+    return hashlib.sha256((folder / CARD).read_text("utf-8-sig", "replace").encode()).hexdigest()
+
+
+def _write_splits(folder: Path, rows: Iterable[tuple[str, Row]]) -> dict[str, SplitCounts]:
+    schema = _schema()
+    counts: dict[str, SplitCounts] = {}
+    writers: dict[str, pq.ParquetWriter] = {}
+    waiting: dict[str, list[Row]] = {}
+
+    def flush(name: str) -> None:
+        writers[name].write_table(pa.Table.from_pylist(waiting.pop(name), schema))
+
+    with ExitStack() as stack:
+        for name, row in rows:
+            if name not in writers:
+                options = {"use_dictionary": False, "write_statistics": False}
+                writers[name] = stack.enter_context(
+                    pq.ParquetWriter(folder / name, schema, **options)
+                )
+            so_far = counts.get(name, SplitCounts())
+            counts[name] = SplitCounts(
+                so_far.tiles + 1,
+                so_far.empty + (row["roads"] == []),
+                so_far.roads + len(row["roads"] or []),
+            )
+            waiting.setdefault(name, []).append(row)
+            if sum(len(held["image"]["bytes"]) for held in waiting[name]) >= GROUP_BYTES:
+                flush(name)
+        for name in list(waiting):
+            flush(name)
+    return counts
+
+
+def _schema() -> pa.Schema:
+    import datasets  # slow to import, and no worker needs it
+
+    text, whole = datasets.Value("string"), datasets.Value("int32")
+    columns = {
+        "image_id": text,
+        "image": datasets.Image(),
+        "caption": text,
+        "roads": datasets.List(datasets.List(datasets.List(whole))),
+        "source": text,
+        "x": whole,
+        "y": whole,
+        "crs": text,
+        "transform": datasets.List(datasets.Value("float64")),
+    }
+    return datasets.Features(columns).arrow_schema

@@ -1,0 +1,1 @@
+"""Scoring a model on a dataset, and one road file against another."""

@@ -1,0 +1,190 @@
+"""A model's answers on a split, scored as the paper does and by their geometry."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from navgpt_lite.dataset.tile_dataset import Tiles, open_dataset
+from navgpt_lite.errors import UserError
+from navgpt_lite.metrics.centerline import TOLERANCE_M
+from navgpt_lite.metrics.scores import SCORE_NAMES, Tally, tally_roads
+from navgpt_lite.roads.drawer import Drawer
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.tile import TileSpec
+from navgpt_lite.terminal import track
+
+RESAMPLES = 1000
+UNREADABLE = -1  # in place of the count of an answer that does not parse, which is always wrong
+
+NAMES = {
+    "presence_accuracy": "Presence",
+    "count_class_accuracy": "One road or several",
+    "count_accuracy": "Exact count",
+    **SCORE_NAMES,
+    "parse_rate": "Answers that parse",
+    "truncated_rate": "Answers cut short",
+}
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """One of the paper's tables: a row of tiles for each truth, a column for each answer."""
+
+    title: str
+    truths: list[str]
+    answers: list[str]
+    tiles: list[list[int]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """Each tile's truth and answer. A score that the captions cannot give is None."""
+
+    tiles: Tiles
+    predictions: list[Prediction]
+    true_counts: NDArray[np.int_]  # "Found a road" counts as one
+    counts: NDArray[np.int_]
+    tallies: NDArray[np.float64] | None  # (tiles, Tally's fields); None without coordinates
+    unit: str  # of the distances in the scores: "m", or "px" without georeferencing
+
+    @cached_property
+    def scores(self) -> dict[str, float | None]:
+        return self._scores(np.arange(len(self.counts)))
+
+    @cached_property
+    def constant(self) -> dict[str, float | None]:
+        """What giving every tile the best single answer would score."""
+        truths = self._classes(self.true_counts, self.counts)
+        return {
+            key: float(np.bincount(truth).max() / len(truth)) if len(truth) else None
+            for key, (truth, _) in truths.items()
+        }
+
+    @cached_property
+    def intervals(self) -> dict[str, list[float]]:
+        """The 95% bootstrap interval of each score, over tiles."""
+        rng, size = np.random.default_rng(0), len(self.counts)
+        draws = [self._scores(rng.integers(size, size=size)) for _ in range(RESAMPLES)]
+        return {
+            key: np.nanpercentile(np.array([d[key] for d in draws], float), [2.5, 97.5]).tolist()
+            for key, score in self.scores.items()
+            if score is not None
+        }
+
+    @cached_property
+    def tables(self) -> dict[str, Confusion]:
+        """The paper's tables, by the score that each one gives."""
+        labels = {
+            "presence_accuracy": ("Table 1: is there a road?", ["Road", "No road"]),
+            "count_class_accuracy": ("Table 2: one or several?", ["1 road", "2+ roads"]),
+        }
+        classes, tables = self._classes(self.true_counts, self.counts), {}
+        for key, (title, truths) in labels.items():
+            truth, answer = classes[key]
+            if len(truth):
+                tiles = np.zeros((2, 3 if UNREADABLE in answer else 2), int)
+                np.add.at(tiles, (truth, answer), 1)
+                answers = [*truths, "Unreadable"][: tiles.shape[1]]
+                tables[key] = Confusion(title, truths, answers, tiles.tolist())
+        return tables
+
+    @property
+    def note(self) -> str:
+        """What a reader must know about the geometric scores."""
+        if self.tallies is None:
+            return "Counts and geometry are not scored: the data or the model gives no coordinates."
+        reach = f"Centerlines match within {TOLERANCE_M:g} {self.unit}."
+        return reach if self.unit == "m" else f"{reach} With no known scale, a pixel counts as 1 m."
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return what `evaluate --json` prints."""
+        return {
+            "tiles": len(self.counts),
+            "unit": self.unit,
+            **self.scores,
+            "constant": self.constant,
+            "intervals": self.intervals,
+            "tables": {key: table.tiles for key, table in self.tables.items()},
+        }
+
+    def __repr__(self) -> str:
+        scores = [f"{key}={score:.3f}" for key, score in self.scores.items() if score is not None]
+        return f"Evaluation({', '.join(scores)})"
+
+    def _scores(self, rows: NDArray[np.intp]) -> dict[str, float | None]:
+        scores: dict[str, float | None] = dict.fromkeys(NAMES)
+        counts = self.counts[rows]
+        for key, (truth, answer) in self._classes(self.true_counts[rows], counts).items():
+            scores[key] = float(np.mean(truth == answer)) if len(truth) else None
+        if self.tallies is not None and self.tallies[rows].any():
+            scores |= Tally(*self.tallies[rows].sum(axis=0)).scores()._asdict()
+        scores["parse_rate"] = float(np.mean(counts != UNREADABLE))
+        scores["truncated_rate"] = float(np.mean(self._truncated[rows]))
+        return scores
+
+    @cached_property
+    def _truncated(self) -> NDArray[np.bool_]:
+        return np.array([not one.complete for one in self.predictions])
+
+    def _classes(self, truth: NDArray, counts: NDArray) -> dict[str, tuple[NDArray, NDArray]]:
+        """Return the true and the answered class of each tile that a question applies to."""
+        counted = np.full(len(truth), self.tallies is not None)
+        both = counted & (truth > 0) & (counts > 0)
+        presence = np.where(counts == UNREADABLE, UNREADABLE, counts == 0)
+        return {
+            "presence_accuracy": ((truth == 0).astype(int), presence),
+            "count_class_accuracy": ((truth[both] > 1).astype(int), (counts[both] > 1).astype(int)),
+            "count_accuracy": (truth[counted], counts[counted]),
+        }
+
+
+def evaluate_model(model: Drawer, data: str | Path, split: str = "test") -> Evaluation:
+    """Score `model` on one split of a dataset: a folder made by `build`, or a Hub id."""
+    dataset = open_dataset(data)
+    _check_tiles_fit(model.tile, dataset.tile, data)
+    return evaluate_tiles(model, dataset.split(split), dataset.tile.resolution_m)
+
+
+def evaluate_tiles(drawer: Drawer, tiles: Tiles, resolution_m: float | None = None) -> Evaluation:
+    """Score `drawer` on `tiles`, whose pixels are by default as large as the drawer's own."""
+    resolution_m = resolution_m or drawer.tile.resolution_m
+    predictions = drawer.draw(map(tiles.image, track(range(len(tiles)), "Drawing tiles")))
+    tallies = None
+    answered = [one for one in predictions if one.complete]
+    if not any(one.unlocated for one in (*tiles.samples, *answered)):
+        scale = resolution_m or 1.0
+        pairs = zip(tiles.samples, track(predictions, "Scoring"), strict=True)
+        tallies = np.array(
+            [tally_roads(*([r.line * scale for r in one.roads] for one in pair)) for pair in pairs]
+        )
+    true_counts = np.array([len(one.roads) + one.unlocated for one in tiles.samples])
+    counts = np.array([_count(one) for one in predictions])
+    return Evaluation(
+        tiles, predictions, true_counts, counts, tallies, "m" if resolution_m else "px"
+    )
+
+
+def _count(answer: Prediction) -> int:
+    # Cut short before its first road, "Found a road" is no answer of a presence model.
+    if answer.unlocated:
+        return 1 if answer.complete else UNREADABLE
+    return len(answer.roads)
+
+
+def _check_tiles_fit(model: TileSpec, data: TileSpec, name: str | Path) -> None:
+    if model.size_px != data.size_px:
+        raise UserError(
+            f"{name} has tiles of {data.size_px} px, but the model draws tiles of {model.size_px}. "
+            f"Build the dataset again with --tile-size {model.size_px}."
+        )
+    wanted_m, given_m = model.resolution_m, data.resolution_m
+    if wanted_m and given_m and not math.isclose(wanted_m, given_m, rel_tol=0.01):
+        raise UserError(
+            f"{name} has pixels of {given_m:g} m, but the model learned pixels of {wanted_m:g} m. "
+            f"Build the dataset again with --resolution {wanted_m:g}."
+        )

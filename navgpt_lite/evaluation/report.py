@@ -1,0 +1,173 @@
+"""An evaluation as one web page, with its pictures inside it and no script."""
+
+import base64
+import io
+import json
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.evaluation.evaluation import NAMES, UNREADABLE, Evaluation
+from navgpt_lite.files import replacing
+from navgpt_lite.metrics.scores import Tally
+from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR, overlay
+
+SIGNATURE = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="navgpt-lite">'
+GALLERY_TILES = 8
+PICTURE_PX = 256
+CURVE_POINTS = 300
+LOSSES = {"loss": "Training", "validation_loss": "Validation"}
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    picture: str  # a data URI
+    verdict: str
+    truth: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Curves and ticks, placed from 0 to 1 along each axis."""
+
+    curves: dict[str, list[list[float]]]
+    step_ticks: list[tuple[float, str]]
+    loss_ticks: list[tuple[float, str]]
+
+
+def check_report_path(path: Path) -> None:
+    """Refuse a path that is not a web page's, or that holds anything but an earlier report."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"the report is a web page, so {path} should end in .html.")
+    if path.exists() and not (
+        path.is_file() and path.read_text("utf-8", errors="replace").startswith(SIGNATURE)
+    ):
+        raise UserError(f"{path} exists and is not an earlier report. Choose another name.")
+
+
+def write_report(
+    evaluation: Evaluation, path: str | Path, *, model: str | Path, data: str | Path, split: str
+) -> None:
+    """Write the page. It has the training curve if the folder `model` has a metrics.jsonl."""
+    check_report_path(Path(path))
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    best, worst = _extremes(evaluation)
+    page = templates.get_template("report.html.jinja").render(
+        signature=SIGNATURE,
+        evaluation=evaluation,
+        names=NAMES,
+        model=_public_name(model),
+        data=_public_name(data),
+        split=split,
+        chart=_chart(Path(model, "metrics.jsonl")),
+        galleries={
+            "Best tiles": [_card(evaluation, tile) for tile in best],
+            "Worst tiles": [_card(evaluation, tile) for tile in worst],
+        },
+        road_colour=ROAD_COLOUR,
+        truth_colour=TRUTH_COLOUR,
+    )
+    with replacing(Path(path)) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _public_name(source: str | Path) -> str:
+    """Return a Hub id, or a folder's own name: a page that gets shared shows no local path."""
+    return Path(source).resolve().name if Path(source).exists() else str(source)
+
+
+def _extremes(evaluation: Evaluation) -> tuple[list[int], list[int]]:
+    """Return the best and the worst tiles, leaving out those that were rightly called empty."""
+    true, counts = evaluation.true_counts, evaluation.counts
+    if evaluation.tallies is None:
+        right = np.sign(true) == np.sign(counts)
+        best, worst = np.flatnonzero(right & (true > 0)), np.flatnonzero(~right)
+    else:
+        # By length and not by F1, whose extremes are tiles with one sliver of road in a corner.
+        tally = Tally(*evaluation.tallies.T)
+        right_m = tally.found_m + tally.correct_m
+        wrong_m = tally.true_m + tally.drawn_m - right_m
+        tiles = np.flatnonzero(tally.pairs_with_roads)
+        merit = np.take(right_m - 2 * wrong_m, tiles)
+        best, worst = np.array_split(tiles[np.argsort(-merit, kind="stable")], 2)
+        worst = worst[::-1]
+    return best[:GALLERY_TILES].tolist(), worst[:GALLERY_TILES].tolist()
+
+
+def _card(evaluation: Evaluation, tile: int) -> Card:
+    tiles, drawing = evaluation.tiles, evaluation.predictions[tile]
+    image = Image.fromarray(tiles.image(tile))
+    scale = PICTURE_PX / image.width
+    picture = overlay(
+        np.asarray(image.resize((PICTURE_PX, PICTURE_PX))),
+        [road.line * scale for road in drawing.roads],
+        [road.line * scale for road in tiles.samples[tile].roads],
+    )
+    jpeg = io.BytesIO()
+    picture.save(jpeg, "JPEG", quality=90, subsampling=0)
+
+    verdict = write_caption(drawing)
+    if evaluation.tallies is not None:
+        scores = Tally(*evaluation.tallies[tile]).scores()
+        verdict = f"F1 {scores.f1:.2f}, APLS {scores.apls:.2f}"
+    if evaluation.counts[tile] == UNREADABLE:
+        verdict = "Unreadable answer"
+    return Card(
+        name=tiles.ids[tile],
+        picture=f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}",
+        verdict=verdict if drawing.complete else f"{verdict}, cut short",
+        truth=write_caption(tiles.samples[tile]),
+        answer=write_caption(drawing),
+    )
+
+
+def _chart(metrics: Path) -> Chart | None:
+    curves = _read_losses(metrics) if metrics.is_file() else {}
+    if not curves:
+        return None
+    last_step, top_loss = np.concatenate(list(curves.values())).max(axis=0)
+    steps, losses = _ticks(last_step, least=1), _ticks(top_loss, least=1e-6)
+    return Chart(
+        {name: (curve / [steps[-1], losses[-1]]).tolist() for name, curve in curves.items()},
+        [(step / steps[-1], f"{step:,.0f}") for step in steps],
+        [(loss / losses[-1], f"{loss:g}") for loss in losses],
+    )
+
+
+def _read_losses(metrics: Path) -> dict[str, np.ndarray]:
+    """Return (step, loss) rows for each curve, averaged down to what a chart can show."""
+    rows = []
+    for line in metrics.read_text("utf-8-sig", errors="replace").splitlines():
+        with suppress(json.JSONDecodeError):  # a run that is still going ends in half a line
+            rows.append(json.loads(line))
+    curves = {}
+    for key, name in LOSSES.items():
+        points = np.array([(row["step"], row[key]) for row in rows if key in row], float)
+        points = points[np.isfinite(points).all(axis=-1)]
+        if points.size:
+            groups = np.array_split(points, min(CURVE_POINTS, len(points)))
+            curves[name] = np.array([group.mean(axis=0) for group in groups])
+    return curves
+
+
+def _ticks(top: float, least: float) -> list[float]:
+    """Return a few round numbers, at least `least` apart, from 0 to `top` or just over."""
+    top = max(top, least)
+    unit = max(least, 10.0 ** math.floor(math.log10(top / 6)))
+    gap = next(unit * m for m in (1, 2, 5, 10) if top <= 6 * unit * m)
+    return [gap * i for i in range(math.ceil(top / gap) + 1)]

@@ -1,1 +1,0 @@
-"""Using a trained model: mapping scenes, evaluating and conversing."""

@@ -1,0 +1,1 @@
+"""From imagery of any size to one road network."""

@@ -1,0 +1,1 @@
+"""Scores of a proposed network against the truth, in planar metres."""

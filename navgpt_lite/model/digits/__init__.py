@@ -1,0 +1,1 @@
+"""The paper's head, which writes coordinates as text."""

@@ -1,0 +1,1 @@
+"""Image encoders: pixels in, a grid of features out."""

@@ -1,0 +1,82 @@
+"""A transformers vision transformer, such as DINOv2, as the encoder."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.encoders.encoder import Encoder, Preprocessing
+from navgpt_lite.model.head import Features, FeatureShape
+from navgpt_lite.model.hub import Repo
+from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_config, save_tensors
+from navgpt_lite.recipe import ModelRecipe
+
+# Each of these keeps its patches last and in reading order, and takes other image sizes.
+VIT_TYPES = (
+    "dinov2",
+    "dinov2_with_registers",
+    "dinov3_vit",
+    "vit",
+    "clip",
+    "clip_vision_model",
+    "siglip",
+    "siglip_vision_model",
+)
+PREPROCESSOR = "preprocessor_config.json"
+OTHER_PARTS = ("classifier", "pooler", "text_", "visual_projection", "logit_")
+
+
+class VitEncoder(Encoder):
+    """Sees a tile at its own size, in whole patches, up to the size that it was trained at."""
+
+    def __init__(self, repo: Repo, recipe: ModelRecipe, size_px: int) -> None:
+        config = read_config(repo)
+        self.config = config = getattr(config, "vision_config", config)
+        super().__init__(repo, recipe, config.num_hidden_layers)
+        config.num_hidden_layers = max(self.layers)
+        if hasattr(config, "stage_names"):  # DINO's list of its layers must agree
+            config.stage_names = config.stage_names[: max(self.layers) + 1]
+            config.set_output_features_output_indices(None, None)
+
+        grid = max(1, round(min(size_px, config.image_size) / config.patch_size))
+        self.shape = FeatureShape(grid, config.hidden_size * len(self.layers))
+        colours = repo.json(PREPROCESSOR)
+        if not (colours.get("image_mean") and colours.get("image_std")):
+            raise UserError(f"{PREPROCESSOR} in {repo.name} needs image_mean and image_std.")
+        self.preprocessing = Preprocessing(
+            grid * config.patch_size, tuple(colours["image_mean"]), tuple(colours["image_std"])
+        )
+
+    def weight_files(self) -> list[Path]:
+        return self.repo.weights()
+
+    def load(self, weights: bool = True) -> Any:
+        options = {"config": self.config, "dtype": self.dtype, "attn_implementation": "sdpa"}
+        if self.config.model_type == "vit":
+            options["add_pooling_layer"] = False  # classifiers are saved without one
+        if not weights:
+            with torch.device("meta"):
+                return AutoModel.from_config(**options)
+
+        def is_spare(key: str) -> bool:
+            return key.startswith(OTHER_PARTS) or beyond_layers(key, max(self.layers))
+
+        return load_pretrained(AutoModel, self.repo, is_spare, **options)
+
+    def save(self, folder: Path) -> None:
+        self.config.save_pretrained(folder)
+        save_tensors(self.load().state_dict(), folder / "model.safetensors")
+        (folder / PREPROCESSOR).write_text(json.dumps(self.repo.json(PREPROCESSOR), indent=2))
+
+    def _encode(self, network: nn.Module, pixels: Tensor, feature_names: Sequence[str]) -> Features:
+        options = {"output_hidden_states": True}
+        if "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
+            options["interpolate_pos_encoding"] = True
+        states = network(pixels, **options).hidden_states
+        return {"patches": self._patches([states[layer] for layer in self.layers])}

@@ -1,0 +1,1 @@
+"""The pointer head, which draws roads with a pen."""

@@ -1,0 +1,1 @@
+"""Reading and writing roads in the formats of GIS and OpenStreetMap."""

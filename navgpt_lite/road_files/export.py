@@ -1,0 +1,216 @@
+"""Writing mapped roads: GeoJSON, GeoPackage, GraphML, SpaceNet's CSV and pictures."""
+
+import csv
+import hashlib
+import io
+import json
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import networkx as nx
+import numpy as np
+import pyogrio
+import shapely
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+from pyogrio.errors import DataSourceError
+from rasterio import warp
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.files import replacing
+from navgpt_lite.geo.pairing import SPACENET_CHIP
+from navgpt_lite.geo.projection import LONLAT
+from navgpt_lite.geo.scene import EARTH_CENTRED, Scene
+from navgpt_lite.road_files.road_file import gdal_path
+from navgpt_lite.roads.geometry import degrees, ends, length, to_segments, to_shapely
+from navgpt_lite.roads.road import Lines
+
+ROAD_SUFFIXES = (".geojson", ".json", ".gpkg", ".graphml", ".csv")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
+LAYER = "roads"
+GENERATOR = "navgpt_lite predict"  # in each file that has room for a signature
+UNSEALED, SEAL = f"{GENERATOR} {0:016}", re.compile(GENERATOR.encode() + b" [0-9a-f]{16}")
+PIXEL_DECIMALS = 2
+DEGREE_DECIMALS = 8  # about a millimetre
+
+
+@dataclass(frozen=True)
+class RoadLayer:
+    """One image's roads, as files hold them."""
+
+    name: str
+    pixels: Lines  # in the image file's own pixels
+    lonlat: Lines | None  # None: the image is not georeferenced
+    lengths: list[float]  # in metres, or else in pixels
+    confidence: list[float]
+
+    @classmethod
+    def of(cls, scene: Scene, roads: Lines, confidence: Sequence[float]) -> Self:
+        """Convert `roads` from the scene's pixels."""
+        pixels = [road.round(PIXEL_DECIMALS) for road in scene.to_source(roads)]
+        lonlat = [r.round(DEGREE_DECIMALS) for r in scene.to_lonlat(roads)] if scene.crs else None
+        lengths = _ground_lengths(lonlat) if lonlat else [length(road) for road in pixels]
+        return cls(
+            Path(scene.name).stem,
+            pixels,
+            lonlat,
+            np.round(lengths, 2).tolist(),
+            np.round(confidence, 3).tolist(),
+        )
+
+    @property
+    def coordinates(self) -> Lines:
+        return self.pixels if self.lonlat is None else self.lonlat
+
+    @property
+    def fields(self) -> dict[str, list[float]]:
+        unit = "px" if self.lonlat is None else "m"
+        return {f"length_{unit}": self.lengths, "confidence": self.confidence}
+
+
+def as_geojson(layer: RoadLayer) -> dict[str, Any]:
+    fields = layer.fields
+    features = [
+        {
+            "type": "Feature",
+            "properties": {name: values[number] for name, values in fields.items()},
+            "geometry": {"type": "LineString", "coordinates": road.tolist()},
+        }
+        for number, road in enumerate(layer.coordinates)
+    ]
+    return {"type": "FeatureCollection", "generator": GENERATOR, "features": features}
+
+
+def as_graph(layer: RoadLayer) -> nx.MultiDiGraph:
+    """Return the network with osmnx's attributes: `x` and `y`, `length` and a WKT `geometry`."""
+    graph = nx.MultiDiGraph(simplified=True)
+    if layer.lonlat is not None:
+        graph.graph["crs"] = "epsg:4326"
+    nodes = {}
+    for number, ((x, y), degree) in enumerate(degrees(layer.coordinates).items()):
+        nodes[x, y] = number
+        graph.add_node(number, x=x, y=y, street_count=degree)
+    for number, road in enumerate(layer.coordinates):
+        for way in (road, road[::-1]):
+            graph.add_edge(
+                *(nodes[end] for end in ends(way)),
+                osmid=number,
+                length=layer.lengths[number],
+                confidence=layer.confidence[number],
+                geometry=shapely.LineString(way).wkt,
+                oneway=False,
+                reversed=way is not road,
+            )
+    return graph
+
+
+def check_target(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuse a file name that picks no format, or whose writing would destroy the user's data."""
+    suffixes = ROAD_SUFFIXES + PICTURE_SUFFIXES
+    if path.suffix.lower() not in suffixes:
+        raise UserError(f"{path} names no format. End it with one of {', '.join(suffixes)}.")
+    if not path.exists():
+        return
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, so no file can be written there. Use another name.")
+    if any(image.exists() and path.samefile(image) for image in inputs):
+        raise UserError(f"{path} is an image being mapped. Write to another name.")
+    if path.suffix.lower() == ".gpkg" and (others := _layers(path) - {LAYER}):
+        raise UserError(
+            f"{path} holds other layers ({', '.join(sorted(others))}), which writing would erase. "
+            "Write to a new file."
+        )
+
+
+def is_ours(path: Path) -> bool:
+    """Tell whether a file is empty, an overlay, or roads as an earlier run left them."""
+    content = path.read_bytes()
+    if path.suffix.lower() in PICTURE_SUFFIXES:
+        return not content or GENERATOR.encode() in content
+    return not content or (SEAL.search(content) is not None and _sealed(content) == content)
+
+
+def _sealed(content: bytes) -> bytes:
+    """Put the file's own digest in its signature, so that any edit shows."""
+    digest = hashlib.sha256(SEAL.sub(b"", content)).hexdigest()[:16]
+    return SEAL.sub(f"{GENERATOR} {digest}".encode(), content)
+
+
+def write_roads(layers: Sequence[RoadLayer], path: Path) -> None:
+    """Write the format that the suffix names. Only CSV holds more than one layer."""
+    with replacing(path) as draft:
+        match path.suffix.lower(), layers:
+            case ".csv", _:
+                _write_csv(layers, draft)
+            case ".gpkg", [layer]:
+                _write_geopackage(layer, draft)
+            case ".graphml", [layer]:
+                _write_graphml(layer, draft)
+            case ".geojson" | ".json", [layer]:
+                signed = as_geojson(layer) | {"generator": UNSEALED}
+                draft.write_text(json.dumps(signed) + "\n", encoding="utf-8")
+        draft.write_bytes(_sealed(draft.read_bytes()))
+
+
+def write_picture(picture: Image.Image, path: Path) -> None:
+    signature = PngInfo()
+    signature.add_text("Software", GENERATOR)
+    with replacing(path) as draft:
+        picture.save(draft, pnginfo=signature, comment=GENERATOR, compress_level=1, quality=90)
+
+
+def _write_csv(layers: Sequence[RoadLayer], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["ImageId", "WKT_Pix"])
+        for layer in layers:
+            chip = SPACENET_CHIP.search(layer.name)
+            image_id = "_".join(chip.groups()) if chip else layer.name
+            lines = [line.wkt for line in to_shapely(layer.pixels)] or ["LINESTRING EMPTY"]
+            table.writerows([image_id, line] for line in lines)
+
+
+def _write_graphml(layer: RoadLayer, path: Path) -> None:
+    graph = as_graph(layer)
+    graph.graph["created_with"] = UNSEALED
+    # osmnx cannot load a file with typed attributes: it expects text, and converts that itself.
+    for *_, values in [(graph.graph,), *graph.nodes(data=True), *graph.edges(data=True)]:
+        values.update({name: str(value) for name, value in values.items()})
+    nx.write_graphml(graph, path)
+
+
+def _write_geopackage(layer: RoadLayer, path: Path) -> None:
+    file = io.BytesIO()  # given a path, pyogrio would take what is before a ! for an archive
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "'crs' was not provided")  # pixels have none
+        pyogrio.raw.write(
+            file,
+            shapely.to_wkb(to_shapely(layer.coordinates)),
+            [np.array(values, float) for values in layer.fields.values()],
+            list(layer.fields),
+            layer=LAYER,
+            driver="GPKG",
+            geometry_type="LineString",
+            crs=None if layer.lonlat is None else "EPSG:4326",
+            layer_metadata={"generator": UNSEALED},
+        )
+    path.write_bytes(file.getvalue())
+
+
+def _layers(path: Path) -> set[str]:
+    try:
+        return {name for name, _ in pyogrio.list_layers(gdal_path(path))}
+    except DataSourceError:
+        return set()
+
+
+def _ground_lengths(lonlat: Lines) -> list[float]:
+    segments, owners = to_segments(lonlat)
+    lon, lat = segments.reshape(-1, 2).T
+    points = np.transpose(warp.transform(LONLAT, EARTH_CENTRED, lon, lat, np.zeros_like(lon)))
+    steps_m = np.linalg.norm(points[1::2] - points[::2], axis=1)
+    return np.bincount(owners, steps_m, len(lonlat)).tolist()

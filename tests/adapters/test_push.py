@@ -1,0 +1,119 @@
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard, constants
+from loopback_hub import TOKEN
+from painted import sample_of
+from PIL import Image
+from sketches import IMAGES, TILE, captions, new_model, teach
+
+from navgpt_lite.adapters.adapter import load_model, save_adapter
+from navgpt_lite.adapters.merging import merge_model
+from navgpt_lite.adapters.publish import push_model
+from navgpt_lite.cli import main
+from navgpt_lite.dataset.writer import make_row, write_dataset
+
+BASES = "facebook/dinov2-small", "lmsys/vicuna-7b-v1.5"
+REPO = "mapper/roads"
+
+
+@pytest.fixture
+def run(stocked_hub, tmp_path):
+    """A training run's folder, which holds more than the model."""
+    folder = tmp_path / "run"
+    save_adapter(new_model(*BASES, lora_rank=2), folder, {"steps": 7, "note": "```\n# <b>"})
+    for private in ("checkpoints/step-1.safetensors", "data/tile.png", "run.json", ".env"):
+        (folder / private).parent.mkdir(exist_ok=True)
+        (folder / private).write_text(f"{tmp_path} {TOKEN}")
+    return folder
+
+
+def test_predict_by_id_gives_the_roads_of_the_pushed_folder(stocked_hub, tmp_path):
+    model = new_model(*BASES, head="pointer", lora_rank=2, four_bit=False)
+    teach(model, steps=40, rate=3e-3)
+    save_adapter(model, tmp_path / "run")
+    Image.fromarray(IMAGES[2]).save(tmp_path / "tile.png")
+    assert main(["push", str(tmp_path / "run"), REPO]) == 0
+    maps = []
+    for name in (str(tmp_path / "run"), REPO):
+        out = tmp_path / f"{len(maps)}.geojson"
+        assert main(["predict", name, str(tmp_path / "tile.png"), "--out", str(out)]) == 0
+        maps.append(json.loads(out.read_text())["features"])
+    assert maps[0] and maps[0] == maps[1]
+
+
+def test_a_push_is_private_and_holds_only_the_model_and_its_card(run, hub):
+    scores = {"split": "a|b", "tiles": 9, "f1": 0.5, "intervals": {"f1": [0.25, 0.75]}}
+    assert push_model(run, REPO, evaluation=scores | {"constant": {}}) == f"{hub.url}/{REPO}"
+    repo = hub.repos[REPO]
+    assert repo.private
+    assert repo.files.keys() - {".gitattributes"} == {
+        "README.md",
+        "navgpt_lite.json",
+        "head.safetensors",
+        "adapter_model.safetensors",
+        "adapter_config.json",
+    }
+    for secret in (str(run.parent.parent), TOKEN):
+        assert not any(secret.encode() in content for content in repo.files.values())
+    card = ModelCard(repo.files["README.md"].decode())
+    assert card.data.base_model == list(BASES)
+    for fact in ("`llama2`", "`apache-2.0`", "steps: 7", "| f1 | 0.500 |", f"predict {REPO}"):
+        assert fact in card.text
+    assert "\n# <b>" not in card.text
+
+
+def test_push_scores_the_model_on_a_dataset_for_its_card(run, hub, tmp_path):
+    rows = [("test", make_row("empty", IMAGES[0], sample_of([]), ""))]
+    write_dataset(tmp_path / "tiles", TILE, rows)
+    assert main(["push", str(run), REPO, "--data", str(tmp_path / "tiles")]) == 0
+    assert "| parse_rate | 1.000 |" in hub.repos[REPO].files["README.md"].decode()
+
+
+def test_a_second_push_replaces_the_first_and_is_public_only_when_asked(run, hub, tmp_path, capsys):
+    assert main(["push", str(run), REPO]) == 0
+    save_adapter(new_model(*BASES), tmp_path / "no lora")
+    assert main(["push", str(tmp_path / "no lora"), REPO, "--public"]) == 0
+    assert not hub.repos[REPO].private
+    assert "adapter_model.safetensors" not in hub.repos[REPO].files
+    published = hub.repos[REPO].sha
+    assert main(["push", str(run), REPO]) == 1
+    assert "exists and is public" in capsys.readouterr().err
+    assert hub.repos[REPO].sha == published
+
+
+def test_local_bases_travel_only_merged_and_without_their_paths(hub, tiny, tmp_path, capsys):
+    save_adapter(new_model(tiny.blip2, tiny.vicuna), tmp_path / "run")
+    assert main(["push", str(tmp_path / "run"), REPO]) == 1
+    assert "navgpt-lite merge" in capsys.readouterr().err and not hub.repos
+
+    merged = merge_model(tmp_path / "run", tmp_path / "merged")
+    push_model(merged, REPO)
+    root = str(tmp_path.parent).encode()
+    assert not any(root in content for content in hub.repos[REPO].files.values())
+    assert captions(load_model(REPO)) == captions(load_model(merged))
+
+
+@pytest.mark.parametrize(
+    ("repo_id", "token", "message"),
+    [
+        ("roads", TOKEN, "USER/NAME"),
+        ("a/b/c", TOKEN, "USER/NAME"),
+        (REPO, "", "hf auth login"),
+        (REPO, "hf_expired", "hf auth login"),
+        ("someone/roads", TOKEN, "may not write"),
+        ("mapper/other", TOKEN, "not a model of ours"),
+        ("mapper/offline", TOKEN, "cannot be reached"),
+    ],
+)
+def test_a_push_that_cannot_work_says_why_and_changes_nothing(
+    run, hub, tiny, monkeypatch, capsys, repo_id, token, message
+):
+    hub.add("mapper/other", Path(tiny.dinov2), private=True)
+    before = {name: repo.sha for name, repo in hub.repos.items()}
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", repo_id == "mapper/offline")
+    assert main(["push", str(run), repo_id]) == 1
+    assert message in capsys.readouterr().err
+    assert {name: repo.sha for name, repo in hub.repos.items()} == before

@@ -1,0 +1,230 @@
+import json
+import re
+import shutil
+from itertools import islice
+
+import numpy as np
+import pytest
+import rasterio
+import torch
+from chat_model import CAPTION, FOREST, SIZE_PX, TOWN, learned_folder
+from PIL import Image
+from rasterio import warp
+
+from navgpt_lite import Conversation, UserError, load_model, map_roads
+from navgpt_lite.conversation import replies
+from navgpt_lite.conversation.replies import Turn
+from navgpt_lite.model.language.prompter import Prompter
+from navgpt_lite.model.road_model import create_model
+from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.captions import parse_caption
+from navgpt_lite.roads.geometry import length
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.routing import shortest_way
+from navgpt_lite.roads.tile import TileSpec
+
+QUESTIONS = ["Is there a road?", "How many?", "Where are they?"]
+UTM, WEST, NORTH = "EPSG:32631", 448_000, 5_412_000
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    return learned_folder(tmp_path_factory.getbasetemp(), tiny.dinov2, tiny.vicuna)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return load_model(folder / "model")
+
+
+@pytest.fixture(autouse=True)
+def short_replies(monkeypatch):
+    monkeypatch.setattr(replies, "REPLY_SHARE", 0.01)
+
+
+@pytest.fixture
+def scene(tmp_path):
+    """A georeferenced forest of 5 x 3 tiles, with the town in the fourth of its last row."""
+    pixels = np.tile(FOREST, (3, 5, 1))
+    pixels[2 * SIZE_PX :, 3 * SIZE_PX : 4 * SIZE_PX] = TOWN
+    path, place = tmp_path / "scene.tif", rasterio.Affine(1, 0, WEST, 0, -1, NORTH)
+    with rasterio.open(path, "w", "GTiff", 5 * SIZE_PX, 3 * SIZE_PX, 3, UTM, place, "uint8") as out:
+        out.write(pixels.transpose(2, 0, 1))
+    return path
+
+
+def lonlat(x, y):
+    return tuple(np.ravel(warp.transform(UTM, "EPSG:4326", [WEST + x], [NORTH - y])))
+
+
+def untrained(tiny, **keys):
+    torch.manual_seed(0)
+    recipe = ModelRecipe(encoder=tiny.dinov2, lm=tiny.vicuna, four_bit=False, **keys)
+    return create_model(recipe, TileSpec(SIZE_PX))
+
+
+def test_road_answers_are_the_papers_captions_and_those_of_predict(model):
+    chat = Conversation(model, TOWN)
+    assert list(map(chat.ask, QUESTIONS)) == ["Found a road", "Found 2 roads.", CAPTION]
+    assert map_roads(model, TOWN).caption == CAPTION
+    chat.open(Image.fromarray(FOREST))
+    assert list(map(chat.ask, QUESTIONS)) == ["No roads found"] * 3
+
+
+def test_the_pointers_answers_agree_too(tiny):
+    chat = Conversation(untrained(tiny, head="pointer", max_tokens=8), TOWN)
+    presence, count, where = map(chat.ask, QUESTIONS)
+    assert presence == ("Found a road" if parse_caption(where).has_road else "No roads found")
+    assert where.startswith(count)
+
+
+def test_a_presence_model_says_that_it_cannot_count_or_route(tiny, monkeypatch):
+    model = untrained(tiny, task="presence")
+    monkeypatch.setattr(model, "draw", lambda tiles: [Prediction([], unlocated=True)] * len(tiles))
+    chat = Conversation(model, TOWN)
+    assert chat.ask("Any roads?") == "Found a road"
+    assert "only to say whether" in chat.ask("How many roads?")
+    with pytest.raises(UserError, match="only to say whether"):
+        chat.route((0, 0), (9, 9))
+
+
+def test_each_tile_is_encoded_once_but_a_changed_file_is_read_again(model, tmp_path, monkeypatch):
+    encoder, encoded = model.encoder, []
+    monkeypatch.setattr(model, "encoder", lambda x, reads: encoded.extend(x) or encoder(x, reads))
+    chat, path = Conversation(model), tmp_path / "tile.png"
+    for pixels, answer in [(TOWN, CAPTION), (FOREST, "No roads found"), (TOWN, CAPTION)]:
+        Image.fromarray(pixels).save(path)
+        chat.open(path)
+        assert list(map(chat.ask, QUESTIONS))[-1] == answer
+    assert len(encoded) == 2
+
+
+def test_a_folder_is_stepped_through_past_a_bad_file(model, folder, tmp_path):
+    shutil.copy(folder / "forest.png", tmp_path / "a.png")
+    (tmp_path / "b.png").write_bytes((folder / "town.png").read_bytes()[:500])
+    shutil.copy(folder / "town.png", tmp_path / "c.PNG")
+    chat = Conversation(model, tmp_path)
+    with pytest.raises(UserError, match=r"b\.png"):
+        chat.next()
+    assert chat.ask("Is there a road?") == "No roads found"
+    chat.next()
+    assert chat.ask("Is there a road?") == "Found a road"
+    with pytest.raises(UserError, match="no next image"):
+        chat.next()
+
+
+@pytest.mark.parametrize("by_lonlat", [False, True])
+def test_roads_found_in_a_scene_keep_their_place_on_the_map(model, scene, tmp_path, by_lonlat):
+    chat, centre = Conversation(model, scene), (3.5 * SIZE_PX, 2.5 * SIZE_PX)
+    assert chat.ask("Where are the roads?") == "No roads found"
+    chat.goto(*(lonlat(*centre) if by_lonlat else centre), lonlat=by_lonlat)
+    assert chat.ask("Where are the roads?") == CAPTION
+
+    start = (3 * SIZE_PX + 9, 2 * SIZE_PX)
+    assert tuple(chat.roads().roads[0][0]) == start
+    assert chat.roads().overlay().size == (SIZE_PX, SIZE_PX)
+    chat.roads().save(tmp_path / "roads.geojson")
+    first, _ = json.loads((tmp_path / "roads.geojson").read_text())["features"]
+    assert first["geometry"]["coordinates"][0] == pytest.approx(lonlat(*start), abs=1e-7)
+    route = chat.route(lonlat(start[0], start[1] + 1), lonlat(start[0], start[1] + 21), lonlat=True)
+    assert route.lengths == pytest.approx([20], abs=0.1)
+
+
+def test_a_place_off_the_image_is_refused_and_the_view_stays(model, scene):
+    chat = Conversation(model, scene)
+    view = chat.view
+    with pytest.raises(UserError, match="x from 0 to 280"):
+        chat.goto(281, 0)
+    for place in (lonlat(9, 9)[::-1], (500.0, 500.0)):
+        with pytest.raises(UserError, match=r"longitude from 2\.2"):
+            chat.goto(*place, lonlat=True)
+    assert chat.view is view
+    with pytest.raises(UserError, match="not georeferenced"):
+        Conversation(model, TOWN).goto(2.29, 48.85, lonlat=True)
+
+
+def test_a_route_turns_where_drawn_roads_cross(model):
+    route = Conversation(model, TOWN).route((12, 5), (45, 28))
+    assert route.roads[0].tolist() == [[9, 5], [9, 30], [45, 30]]
+    assert route.lengths == [25 + 36]
+
+
+def test_lengths_are_measured_and_routes_are_never_left_to_the_language_model(model):
+    chat = Conversation(model, TOWN)
+    assert (
+        chat.ask("How long are the roads?") == "Found 2 roads. In all: 90 px. The longest: 50 px."
+    )
+    assert "/route" in chat.ask("How far is it from (9, 0) to (50, 30)?")
+
+
+def test_the_shortest_way_round_a_ring_is_at_most_half_of_it():
+    ring, rng = (
+        np.array([(0, 0), (30, 0), (30, 20), (0, 20), (0, 0)], float),
+        np.random.default_rng(0),
+    )
+    for a, b in rng.uniform(0, 100, (100, 2)):
+        start, end = ([np.interp(s, [0, 30, 50, 80, 100], xs) for xs in ring.T] for s in (a, b))
+        way = shortest_way([ring], start, end)
+        assert length(way) == pytest.approx(min(abs(a - b), 100 - abs(a - b)))
+        assert way[[0, -1]] == pytest.approx(np.array([start, end]))
+    assert shortest_way([ring, ring + 50], (0, 0), (50, 50)) is None
+    assert shortest_way([], (0, 0), (50, 50)) is None
+
+
+@pytest.mark.parametrize("lm_layers", [None, 1])
+def test_other_questions_go_to_the_whole_model_without_lora(tiny, lm_layers):
+    tuned = untrained(tiny, lora_rank=4, lm_layers=lm_layers)
+    for weight in tuned.lm.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight)
+    answer = Conversation(tuned).ask("Tell me a joke.")
+    assert answer
+    assert answer == Conversation(untrained(tiny)).ask("Tell me a joke.")
+
+
+def test_other_questions_carry_the_conversation_and_base_does_not(model):
+    chat = Conversation(model, TOWN)
+    chat.ask("How many roads?")
+    answer = chat.ask("Tell me a joke.")
+    turns = [
+        Turn("How many roads?", "Found 2 roads.", True),
+        Turn("Tell me a joke.", answer, False),
+    ]
+    alone = "".join(replies.reply(model, [], "Tell me a joke."))
+    assert answer == "".join(replies.reply(model, turns[:1], "Tell me a joke.")) != alone
+    assert "".join(chat.base()) == alone
+    assert chat.turns == turns
+
+
+def test_a_reply_left_unfinished_is_remembered_and_does_not_change_the_drawing(model):
+    chat = Conversation(model, TOWN)
+    pieces = chat.stream("Tell me a joke.")
+    said = "".join(islice(pieces, 2))
+    assert chat.roads().caption == CAPTION
+    pieces.close()
+    assert chat.turns == [Turn("Tell me a joke.", said, False)]
+
+
+@pytest.mark.parametrize("ending", ["", " ###Human: and so on"])
+def test_a_reply_comes_in_whole_characters_and_ends_at_the_stop(tiny, monkeypatch, ending):
+    model, text = untrained(tiny), "Straße #1\nis 道"
+    lm, tokens = model.lm, model.lm.tokenizer.encode(text + ending, add_special_tokens=False)
+    script = iter(1000 * lm.output_weight[[*tokens, *lm.stop_ids], None])
+    monkeypatch.setattr(lm, "stream", lambda: lambda embeds: next(script))
+    monkeypatch.setattr(lm, "prompter", Prompter(lm.tokenizer, "vicuna_v0"))
+    monkeypatch.setattr(replies, "REPLY_SHARE", 0.25)
+    pieces = list(replies.reply(model, [], "?"))
+    assert "".join(pieces) == text
+    assert len(pieces) > 3
+
+
+def test_a_long_conversation_drops_its_oldest_turns(model):
+    chat, prompter = Conversation(model, TOWN), model.lm.prompter
+    chat.turns = [Turn(f"q{number}", f"a{number}", number % 2 == 0) for number in range(5000)]
+    ids = replies.recent_ids(prompter, chat.turns, "now", 400)
+    kept = sorted(map(int, re.findall(r"a(\d+)", prompter.tokenizer.decode(ids))))
+    assert len(ids) <= 400 and len(kept) > 2
+    assert kept == list(range(5000 - len(kept), 5000))
+    chat.ask("Tell me a joke.")
+    with pytest.raises(UserError, match="Shorten it"):
+        chat.ask("Tell me a joke. " * 2000)

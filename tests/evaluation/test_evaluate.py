@@ -1,0 +1,207 @@
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from painted import caption_of
+
+from navgpt_lite.cli import main
+from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.errors import UserError
+from navgpt_lite.evaluation.evaluation import evaluate_model
+from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, parse_caption
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.tile import TileSpec
+
+TILE = TileSpec(64, 1.0)
+CUT_SHORT = "Found 2 roads. Image coor"
+
+
+def streets(count, shift_px=0):
+    return caption_of([np.array([(0, y), (60, y)]) for y in np.arange(count) * 20 + 5 + shift_px])
+
+
+def dataset(folder, captions, tile=TILE, name="tile"):
+    """Tile number i is grey i, so that a drawer can tell which one it was given."""
+    rows = [
+        make_row(
+            f"{name}{i}", np.full((tile.size_px,) * 2 + (3,), i, np.uint8), parse_caption(text), ""
+        )
+        for i, text in enumerate(captions)
+    ]
+    write_dataset(folder, tile, [("test", row) for row in rows])
+    return folder
+
+
+class Scripted:
+    def __init__(self, answers, tile=TILE, cut_short=()):
+        self.answers, self.tile, self.cut_short = answers, tile, cut_short
+
+    def draw(self, images):
+        return [self.drawing(image[0, 0, 0]) for image in images]
+
+    def drawing(self, i):
+        answer = self.answers[i]
+        said = parse_caption(ROAD_FOUND if answer == CUT_SHORT else answer)
+        complete = answer != CUT_SHORT and i not in self.cut_short
+        return Prediction(said.roads, said.unlocated, complete)
+
+
+def evaluate(folder, pairs, **options):
+    truths, answers = zip(*pairs, strict=True)
+    return evaluate_model(Scripted(answers, **options), dataset(folder / "data", truths))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs `evaluate` on four tiles with a scripted model in the folder `<i>model`."""
+    answers = [streets(1), streets(1), NO_ROADS, CUT_SHORT]
+    monkeypatch.setattr("navgpt_lite.adapters.adapter.load_model", lambda _: Scripted(answers))
+    truths = [streets(1), streets(3), NO_ROADS, streets(1)]
+    data = dataset(tmp_path / "données", truths, name='"><b onclick=x>')
+    (tmp_path / "<i>model").mkdir()
+    return lambda *flags: main(
+        ["evaluate", str(tmp_path / "<i>model"), "--data", str(data), *map(str, flags)]
+    )
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def all(self, name):
+        return [attributes for tag, attributes in self.tags if tag == name]
+
+
+def test_the_papers_first_table_gives_its_accuracy_and_the_constant_answer_beats_it(tmp_path):
+    yes, no = ROAD_FOUND, NO_ROADS
+    pairs = [(yes, yes)] * 61 + [(yes, no)] * 13 + [(no, yes)] * 18 + [(no, no)] * 8
+    result = evaluate(tmp_path, pairs).as_dict()
+    assert result["tables"] == {"presence_accuracy": [[61, 13], [18, 8]]}
+    assert (result["presence_accuracy"], result["constant"]["presence_accuracy"]) == (0.69, 0.74)
+    margin = 1.96 * np.sqrt(0.69 * 0.31 / 100)
+    interval = result["intervals"]["presence_accuracy"]
+    assert interval == pytest.approx([0.69 - margin, 0.69 + margin], abs=0.015)
+
+
+def test_the_papers_second_table_counts_only_tiles_where_both_have_roads(tmp_path):
+    counts = [(1, 1)] * 12 + [(1, 2)] * 3 + [(2, 1)] * 19 + [(3, 2), (0, 1), (2, 0), (0, 0)]
+    evaluation = evaluate(tmp_path, [(streets(a), streets(b)) for a, b in counts])
+    assert evaluation.tables["count_class_accuracy"].tiles == [[12, 3], [19, 1]]
+    assert evaluation.scores["count_class_accuracy"] == 13 / 35
+    assert evaluation.constant["count_class_accuracy"] == 20 / 35
+    assert evaluation.scores["count_accuracy"] == 13 / 38
+    assert evaluation.constant["count_accuracy"] == 20 / 38
+
+
+def test_geometry_is_pooled_over_tiles_and_false_roads_cost_precision(tmp_path):
+    pairs = [(streets(3), streets(3)), (streets(2), NO_ROADS), (NO_ROADS, streets(1))]
+    scores = evaluate(tmp_path, [*pairs, (NO_ROADS, NO_ROADS)]).scores
+    assert (scores["precision"], scores["recall"]) == pytest.approx((3 / 4, 3 / 5))
+    assert scores["apls"] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(("resolution_m", "f1"), [(0.5, 1), (1.0, 0), (None, 0)])
+def test_the_tolerance_is_in_ground_metres(tmp_path, resolution_m, f1):
+    tile = TileSpec(64, resolution_m)
+    data = dataset(tmp_path / "data", [streets(1)], tile)
+    evaluation = evaluate_model(Scripted([streets(1, shift_px=8)], tile), data)
+    assert evaluation.scores["f1"] == pytest.approx(f1)
+    assert evaluation.unit == ("m" if resolution_m else "px")
+
+
+@pytest.mark.parametrize("pair", [(ROAD_FOUND, streets(2)), (streets(2), ROAD_FOUND)])
+def test_a_presence_model_or_dataset_is_scored_on_presence_alone(tmp_path, pair):
+    scores = evaluate(tmp_path, [pair, (NO_ROADS, NO_ROADS)]).scores
+    measured = {key: score for key, score in scores.items() if score is not None}
+    assert measured == {"presence_accuracy": 1, "parse_rate": 1, "truncated_rate": 0}
+
+
+def test_an_answer_cut_short_before_its_first_road_does_not_hide_the_geometry(tmp_path):
+    pairs = [(streets(1), ROAD_FOUND), (streets(1), streets(1))]
+    scores = evaluate(tmp_path, pairs, cut_short=[0]).scores
+    assert (scores["recall"], scores["count_accuracy"]) == pytest.approx((0.5, 0.5))
+
+
+def test_a_split_with_no_roads_and_none_drawn_has_no_geometry_score(tmp_path):
+    scores = evaluate(tmp_path, [(NO_ROADS, NO_ROADS)]).scores
+    assert (scores["count_accuracy"], scores["f1"]) == (1, None)
+
+
+def test_an_unreadable_answer_is_wrong_even_on_an_empty_tile(tmp_path):
+    evaluation = evaluate(tmp_path, [(NO_ROADS, CUT_SHORT), (streets(1),) * 2], cut_short=[1])
+    assert evaluation.tables["presence_accuracy"].tiles == [[1, 0, 0], [0, 0, 1]]
+    keys = "presence_accuracy", "count_accuracy", "parse_rate", "truncated_rate"
+    assert [evaluation.scores[key] for key in keys] == [0.5, 0.5, 0.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("tile", "advice"),
+    [(TileSpec(224, 1.0), "--tile-size 224"), (TileSpec(64, 0.3), "--resolution 0.3")],
+)
+def test_tiles_unlike_the_models_own_are_refused(tmp_path, tile, advice):
+    with pytest.raises(UserError, match=advice):
+        evaluate(tmp_path, [(NO_ROADS, NO_ROADS)], tile=tile)
+
+
+def test_the_command_prints_tables_or_only_json(command, capsys):
+    assert command() == 0
+    words = " ".join(capsys.readouterr().out.split())
+    assert "Road No road Unreadable Truth: Road 2 0 1 Truth: No road 0 1 0" in words
+    assert "Centerline recall 0.400" in words
+    assert command("--json") == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["precision"], result["recall"]) == pytest.approx((1, 0.4))
+    assert {"presence_accuracy", "count_class_accuracy", "count_accuracy"} < set(result)
+    assert {"f1", "apls", "topo_f1"} < set(result)
+
+
+def test_the_report_stands_alone_and_keeps_users_text_as_text(command, tmp_path):
+    report = tmp_path / "new folder" / "Report.HTML"
+    assert command("--report", report) == 0
+    page = Page(report)
+    assert [image["src"][:16] for image in page.all("img")] == ["data:image/jpeg;"] * 3
+    assert not page.all("script") + page.all("link") + page.all("i")
+    assert not any("onclick" in attributes for _, attributes in page.tags)
+    for text in ("cut short", '"><b onclick=x>1', "<i>model", "données", "0.400"):
+        assert text in page.text
+    assert str(tmp_path) not in page.text
+    best, worst = page.text.split("Best tiles")[1].split("Worst tiles")
+    assert "F1 1.00" in best and "F1 1.00" not in worst
+    assert "Training curve" not in page.text
+
+
+def test_the_report_draws_the_curve_of_a_run_that_is_still_going(command, tmp_path):
+    rows = [{"step": step, "loss": 9 / step} for step in range(1, 2000)]
+    rows += [{"step": 500, "validation_loss": 0.5}, {"step": 2000, "loss": float("nan")}]
+    lines = "\n".join(map(json.dumps, rows))
+    (tmp_path / "<i>model" / "metrics.jsonl").write_text(lines + '\n{"step": 20')
+    assert command("--report", tmp_path / "report.html") == 0
+    curves = [line["points"].split() for line in Page(tmp_path / "report.html").all("polyline")]
+    assert [len(curve) for curve in curves] == [300, 1]
+    heights = [float(point.split(",")[1]) for point in curves[0]]
+    assert heights == sorted(heights) and heights[0] < heights[-1]
+
+
+def test_a_report_replaces_an_earlier_one_and_nothing_else(command, tmp_path, capsys):
+    assert command("--report", tmp_path / "report.html") == 0
+    assert command("--report", tmp_path / "report.html") == 0
+    for name in ("index.html", "notes.txt"):
+        (tmp_path / name).write_text("mine")
+        assert command("--report", tmp_path / name) == 1
+        assert name in capsys.readouterr().err
+        assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_wrong_split_is_reported_before_the_model_is_loaded(tmp_path, capsys):
+    data = dataset(tmp_path / "data", [NO_ROADS])
+    assert main(["evaluate", str(tmp_path / "none"), "--data", str(data), "--split", "tset"]) == 1
+    assert "no split 'tset'" in capsys.readouterr().err

@@ -1,0 +1,170 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pyogrio.raw
+import pytest
+import rasterio
+import shapely
+from affine import Affine
+from PIL import Image
+from rasterio.crs import CRS
+
+from navgpt_lite.cli import main
+from navgpt_lite.geo.projection import reproject
+
+TEE = [np.array([(0, 40), (70, 40), (160, 40)], float), np.array([(70, 40), (70, 160)], float)]
+UTM, CORNER = "EPSG:32632", (500_000, 6_650_000)  # at 60 degrees north
+
+
+def geojson(path, roads, encoding="utf-8"):
+    path.parent.mkdir(exist_ok=True)
+    lines = [{"type": "LineString", "coordinates": road.tolist()} for road in roads]
+    features = [{"type": "Feature", "properties": {}, "geometry": line} for line in lines]
+    path.write_text(json.dumps({"type": "FeatureCollection", "features": features}), encoding)
+    return path
+
+
+def on_earth(roads, crs, shift_m=0):
+    points = [(road + shift_m) * (1, -1) + CORNER for road in roads]
+    return [reproject(road, CRS.from_string(UTM), CRS.from_string(crs)) for road in points]
+
+
+def vector(path, roads, crs, layer=None):
+    lines = shapely.to_wkb([shapely.LineString(road) for road in roads])
+    pyogrio.raw.write(path, lines, [], [], layer=layer, geometry_type="LineString", crs=crs)
+    return path
+
+
+def tee_mask(scale=1):
+    mask = np.zeros((160, 160), np.uint8)
+    mask[37:43] = mask[40:, 67:73] = 255
+    return mask.repeat(scale, 0).repeat(scale, 1)
+
+
+@pytest.fixture
+def score(capsys):
+    def run(*arguments):
+        assert main(["score", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        assert main(["score", *map(str, arguments)]) == 1
+        return capsys.readouterr().err
+
+    return run
+
+
+def test_the_reference_files_score_as_the_reference_says(shared, score):
+    folder = shared / "data/apls"
+    for case in json.loads((folder / "expected.json").read_text())["cases"]:
+        scores = score(folder / case["truth"], folder / case["proposal"])
+        assert scores["apls"] == pytest.approx(case["apls"], abs=1e-9)
+
+
+def test_score_prints_five_scores_and_imports_no_torch(tmp_path):
+    roads = geojson(tmp_path / "roads.geojson", TEE)
+    command = [sys.executable, "-X", "importtime", "-m", "navgpt_lite.score", roads, roads]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert [line.split()[-1] for line in done.stdout.splitlines()] == ["1.000"] * 5
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "shapely" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize("crs", ["EPSG:4326", "EPSG:3857", "+proj=utm +zone=32 +units=ft"])
+@pytest.mark.parametrize(("shift_m", "f1"), [(3.5, 1), (5.5, 0)])
+def test_distances_are_ground_metres_in_any_crs(tmp_path, score, crs, shift_m, f1):
+    road = [np.array([(0, 0), (100, -100)], float)]
+    truth = vector(tmp_path / "truth.gpkg", on_earth(road, crs), crs)
+    proposal = geojson(tmp_path / "p.geojson", on_earth(road, "EPSG:4326", shift_m / np.sqrt(2)))
+    scores = score(truth, proposal)
+    assert (scores["f1"], scores["apls"]) == pytest.approx((f1, f1), abs=1e-4)
+
+
+def test_roads_across_the_date_line_are_one_network(tmp_path, score):
+    road = np.array([(179.999, -16.8), (179.9995, -16.8), (-179.999, -16.8)])
+    roads = geojson(tmp_path / "roads.geojson", [road])
+    half = geojson(tmp_path / "half.geojson", [road[:2]])
+    assert score(roads, half)["recall"] == pytest.approx((53 + 5) / 213, abs=0.01)
+
+
+def test_small_pixel_coordinates_are_not_taken_for_degrees(tmp_path, score):
+    road = np.array([(10, 10), (60, 10)], float)
+    truth = geojson(tmp_path / "truth.geojson", [road])
+    proposal = geojson(tmp_path / "proposal.geojson", [np.add(road, (0, 8))])
+    assert score(truth, proposal)["f1"] == 0
+    assert score(truth, proposal, "--resolution", 0.3)["f1"] == 1
+
+
+def test_files_as_people_save_them_score_the_same(tmp_path, score):
+    split = [TEE[0][:2], TEE[0][1:], TEE[1]]
+    clean = geojson(tmp_path / "clean.geojson", split)
+    saved = geojson(tmp_path / "mes données" / "Routes.GEOJSON", TEE, encoding="utf-8-sig")
+    proposal = geojson(tmp_path / "proposal.geojson", split[:2])
+    assert score(saved, proposal) == score(clean, proposal)
+
+
+def test_a_georeferenced_mask_is_traced_and_placed(tmp_path, score):
+    transform = Affine.translation(*CORNER) @ Affine.scale(0.5, -0.5)
+    mask = tmp_path / "mask.tif"
+    with rasterio.open(mask, "w", "GTiff", 320, 320, 1, UTM, transform, "uint8") as out:
+        out.write(tee_mask(2), 1)
+    proposal = geojson(tmp_path / "proposal.geojson", on_earth(TEE, "EPSG:4326"))
+    assert min(score(mask, proposal).values()) > 0.97
+
+
+def test_folders_are_paired_by_name_and_pooled(tmp_path, score, refusal):
+    masks, predictions = tmp_path / "masks", tmp_path / "predictions"
+    masks.mkdir()
+    Image.fromarray(tee_mask()).save(masks / "a_mask.png")
+    Image.fromarray(tee_mask().T).save(masks / "b_mask.JPG")
+    Image.new("RGB", (160, 160), "green").save(masks / "a_sat.jpg")
+    first = geojson(predictions / "a.geojson", TEE)
+    Image.new("RGB", (160, 160), "green").save(predictions / "a.png")
+    assert "has nothing for b_mask.JPG" in refusal(masks, predictions)
+    assert score(masks, first)["f1"] == pytest.approx(1)
+
+    geojson(predictions / "b.geojson", [])
+    scores = score(masks, predictions)
+    assert (scores["precision"], scores["recall"], scores["apls"]) == pytest.approx(
+        (1, 0.5, 0.5), abs=0.01
+    )
+
+
+def test_spacenet_tables_are_paired_by_image(tmp_path, score):
+    header, road = "ImageId,WKT_Pix\r\n", '"LINESTRING (0 9, 200 9)"'
+    truth, proposal = tmp_path / "truth.csv", tmp_path / "proposal.csv"
+    truth.write_text(f"{header}v1.a,{road}\r\nv1.b,{road}\r\n")
+    proposal.write_text(f"{header}v1.b,LINESTRING EMPTY\r\nv1.a,{road}\r\n")
+    scores = score(truth, proposal)
+    assert (scores["precision"], scores["recall"], scores["apls"]) == (1, 0.5, 0.5)
+
+
+def test_a_file_with_several_layers_of_lines_needs_one_named(tmp_path, score, refusal):
+    truth = vector(tmp_path / "town.gpkg", on_earth(TEE, UTM, 30), UTM, "rivers")
+    vector(truth, on_earth(TEE, UTM), UTM, "streets")
+    proposal = geojson(tmp_path / "proposal.geojson", on_earth(TEE, "EPSG:4326"))
+    assert "--layer" in refusal(truth, proposal)
+    assert score(truth, proposal, "--layer", "streets")["f1"] == pytest.approx(1)
+
+
+def test_files_that_cannot_be_compared_are_refused_with_the_cause(tmp_path, refusal):
+    lonlat = on_earth(TEE, "EPSG:4326")
+    truth = geojson(tmp_path / "truth.geojson", lonlat)
+    pixels = geojson(tmp_path / "pixels.geojson", TEE)
+    assert "pixels.geojson is in pixels" in refusal(truth, pixels)
+    swapped = geojson(tmp_path / "swapped.geojson", [road[:, ::-1] for road in lonlat])
+    assert "longitude first" in refusal(truth, swapped)
+    off_earth = geojson(tmp_path / "off.geojson", [np.add(road, (0, 60)) for road in lonlat])
+    assert "off.geojson lies nowhere on Earth" in refusal(off_earth, truth)
+    bare = vector(tmp_path / "bare.shp", lonlat, "EPSG:4326")
+    bare.with_suffix(".prj").unlink()
+    assert "look like degrees" in refusal(bare, bare)
+    assert "no file or folder" in refusal(truth, tmp_path / "absent.geojson")
+    assert "metres per pixel" in refusal(pixels, pixels, "--resolution", 0)

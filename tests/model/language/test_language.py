@@ -1,0 +1,173 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.language.folding import folding_lora
+from navgpt_lite.model.language.language_model import load_language_model
+from navgpt_lite.model.language.prompter import VICUNA_SYSTEM
+from navgpt_lite.recipe import ModelRecipe
+
+pytestmark = pytest.mark.usefixtures("float32")
+
+
+def load(name, **settings):
+    return load_language_model(ModelRecipe(lm=str(name), **{"four_bit": False, **settings}))
+
+
+def noise(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return Path(shutil.copytree(tiny.vicuna, tmp_path / "lm"))
+
+
+def test_packed_samples_read_as_they_would_alone_in_stock_transformers(tiny):
+    stock = AutoModelForCausalLM.from_pretrained(tiny.vicuna, dtype=torch.float32).model
+    embeds, lengths = noise(13, 64), [5, 1, 7]
+    alone = [stock(inputs_embeds=part[None])[0][0] for part in embeds.split(lengths)]
+    torch.testing.assert_close(load(tiny.vicuna).read(embeds, lengths), torch.cat(alone))
+
+
+def test_a_sliding_window_holds_in_packed_samples_and_in_a_stream(copy):
+    config = Qwen2Config(
+        **{"vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2},
+        **{"num_attention_heads": 2, "num_key_value_heads": 1, "max_window_layers": 1},
+        **{"use_sliding_window": True, "sliding_window": 3},
+    )
+    stock = AutoModelForCausalLM.from_config(config)
+    stock.save_pretrained(copy)
+    lm, embeds = load(copy), noise(14, 32)
+    alone = stock.model(inputs_embeds=embeds[None, 6:])[0][0]
+    torch.testing.assert_close(lm.read(embeds, [6, 8])[6:], alone)
+    stream = lm.stream()
+    stream(embeds[None, 6:-1])
+    torch.testing.assert_close(stream(embeds[None, -1:])[0], alone[-1])
+
+
+@pytest.mark.parametrize("layers", [0, 1, None])
+def test_a_stream_matches_one_reading_as_rows_drop_out(tiny, layers, monkeypatch):
+    monkeypatch.setattr("navgpt_lite.model.language.attention.SPARE_TOKENS", 2)
+    lm, embeds = load(tiny.vicuna, lm_layers=layers, lora_rank=2), noise(3, 9, 64)
+    assert len(lm.model.model.layers) == (2 if layers is None else layers)
+    stream = lm.stream()
+    stream(embeds[:, :5])
+    stream.keep(torch.tensor([0, 2]))
+    stream(embeds[[0, 2], 5:8])
+    stream.keep(torch.tensor([1]))
+    torch.testing.assert_close(stream(embeds[2:, 8:])[0], lm.read(embeds[2], [9])[-1])
+
+
+def test_gradients_still_pass_through_four_bit_layers_after_decoding(tiny):
+    lm = load(tiny.vicuna, four_bit=True)
+
+    def gradient():
+        embeds = noise(6, 64).requires_grad_()
+        lm.train().read(embeds, [6])[-1, 0].backward()
+        return embeds.grad
+
+    before = gradient()
+    with torch.no_grad():
+        lm.eval().stream()(noise(1, 6, 64))
+    assert before[0].abs().sum() > 0  # the first token reaches the last only through the layers
+    torch.testing.assert_close(gradient(), before)
+
+
+def test_recomputing_activations_leaves_gradients_as_they_were(tiny):
+    lm, gradients = load(tiny.vicuna, four_bit=True, lora_rank=2).train(), []
+    for _ in range(2):
+        embeds = noise(9, 64).requires_grad_()
+        lm.read(embeds, [4, 5])[:, 0].sum().backward()
+        gradients.append(embeds.grad)
+        lm.checkpoint_activations()
+    torch.testing.assert_close(*gradients)
+
+
+def test_vicuna_is_prompted_as_sentencepiece_would_encode_fastchats_format(tiny):
+    lm = load(tiny.vicuna)
+    pieces = sentencepiece.SentencePieceProcessor(f"{tiny.vicuna}/tokenizer.model")
+    assert lm.prompt_ids("Hi") == [1, *pieces.encode(f"{VICUNA_SYSTEM} USER: Hi ASSISTANT:")]
+    assert lm.prompter.text(["a", "b", "c"]).endswith("USER: a ASSISTANT: b</s>USER: c ASSISTANT:")
+    assert lm.stop_ids == [2]
+
+
+def test_vicuna_v0_has_its_own_format_and_ignores_its_generation_config(hub, copy):
+    edit(copy / "generation_config.json", bos_token_id=0, eos_token_id=1)
+    hub.add("Vision-CAIR/vicuna-7b", copy)
+    lm = load("Vision-CAIR/vicuna-7b")
+    assert lm.prompter.text(["Hi"]).endswith("###Human: Hi###Assistant:")
+    assert (lm.prompt_ids("Hi")[0], lm.stop_ids, lm.prompter.stop_text) == (1, [2], "###")
+
+
+def test_a_chat_template_is_used_with_the_token_that_ends_its_turns(copy):
+    (copy / "chat_template.jinja").write_text(
+        "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}<unk>{% endfor %}assistant:"
+    )
+    lm = load(copy)
+    assert lm.prompter.text(["Hi"]) == "<s>user: Hi<unk>assistant:"
+    assert lm.prompt_ids("Hi").count(1) == 1
+    assert lm.stop_ids == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 3}, "missing tensors: model.layers.2"),
+        ({"num_hidden_layers": 1}, "unexpected tensors: model.layers.1"),
+        ({"intermediate_size": 96}, "misshapen tensors: model.layers.0.mlp"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code is never run"),
+        ({"hidden_size": "wide"}, "needs correcting"),
+        ({"model_type": "t5"}, "Llama-style"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_used_whole_is_refused_by_name(copy, changes, message):
+    edit(copy / "config.json", **changes)
+    with pytest.raises(UserError, match=message):
+        load(copy)
+
+
+@pytest.mark.parametrize("pattern", ["*.bin", "*.index.json", "config.json", "tokenizer.model"])
+def test_a_file_that_was_cut_short_is_refused(copy, pattern):
+    path = next(copy.glob(pattern))
+    path.write_bytes(path.read_bytes()[:101])
+    with pytest.raises(UserError, match="download it again"):
+        load(copy)
+
+
+def test_more_layers_than_there_are_is_refused(tiny):
+    with pytest.raises(UserError, match=r"model\.lm_layers is 3"):
+        load(tiny.vicuna, lm_layers=3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "four_bit", "folded"),
+    [(torch.float32, False, True), (torch.bfloat16, False, True), (torch.float32, True, False)],
+)
+def test_folding_lora_changes_only_rounding_and_is_undone(tiny, dtype, four_bit, folded):
+    if dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("avx512_bf16"):
+        pytest.skip("bf16 is used only on a CPU that has it")
+    lm, embeds = load(tiny.vicuna, four_bit=four_bit, lora_rank=2), noise(1, 6, 64)
+    lm = lm if four_bit else lm.to(dtype)
+    with torch.no_grad():
+        untuned = lm.stream()(embeds)
+        for name, weight in lm.named_parameters():
+            if "lora_B" in name:
+                weight.copy_(noise(*weight.shape) / 4)
+        tuned, before = lm.stream()(embeds), {k: w.clone() for k, w in lm.state_dict().items()}
+        with folding_lora(lm):
+            assert any("lora" in name for name in lm.state_dict()) != folded
+            error = (lm.stream()(embeds) - tuned).norm()
+    assert error < 0.05 * (tuned - untuned).norm()
+    torch.testing.assert_close(lm.state_dict(), before, rtol=0, atol=0)

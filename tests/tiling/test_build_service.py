@@ -1,0 +1,156 @@
+"""Building from an XYZ or WMS service, against a server on the loopback."""
+
+import io
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import numpy as np
+import pytest
+from geodata import ROADS, captions_of, draw_mask, on_map, share_on_roads, write_geojson
+from PIL import Image
+
+from navgpt_lite.cli import main
+from navgpt_lite.dataset.tile_dataset import open_dataset
+from navgpt_lite.errors import UserError
+from navgpt_lite.geo import tile_server
+from navgpt_lite.roads.captions import NO_ROADS
+from navgpt_lite.tiling.builder import build_dataset
+
+KEY = "s3cr3t"
+WORLD_M = 2 * np.pi * 6_378_137
+WIDE_ROADS = [road * 4 for road in ROADS]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests[self.path] += 1
+        status = self.server.status(self.path)
+        self.send_response(status or 200)
+        self.end_headers()
+        self.wfile.write(self.picture() if status == 200 else f"<error>{self.path}".encode())
+
+    def picture(self):
+        url = urlsplit(self.path)
+        if url.path == "/wms":
+            query = dict(parse_qsl(url.query))
+            assert (query["CRS"], query["layers"], query["key"]) == ("EPSG:3857", "ortho", KEY)
+            west, _, east, north = map(float, query["BBOX"].split(","))
+            size, span = int(query["WIDTH"]), east - west
+        else:
+            zoom, x, y = map(int, url.path.strip("/").split("/"))
+            size, span = 256, WORLD_M / 2**zoom
+            west, north = x * span - WORLD_M / 2, WORLD_M / 2 - y * span
+        roads = [(road - (west, north)) * (1, -1) * size / span for road in self.server.roads]
+        file = io.BytesIO()
+        Image.fromarray(draw_mask(roads, size).clip(70, 230)).save(file, "PNG")
+        return file.getvalue()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A service that draws the roads. `status(path)` decides each reply; 0 is 200 with no image."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests, server.status = Counter(), lambda path: 200
+    server.roads = on_map(WIDE_ROADS, "EPSG:3857")
+    server.root = f"http://127.0.0.1:{server.server_port}"
+    server.xyz = server.root + "/{z}/{x}/{y}?key=" + KEY
+    monkeypatch.setenv("NAVGPT_LITE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(tile_server, "FIRST_WAIT_S", 0)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def build(server, tmp_path):
+    roads = write_geojson(tmp_path / "roads.geojson", on_map(WIDE_ROADS))
+
+    def run(url=server.xyz, **options):
+        return build_dataset(url, tmp_path / "out", roads=roads, **{"split": "train"} | options).out
+
+    return run
+
+
+@pytest.mark.parametrize("kind", ["xyz", "wms"])
+@pytest.mark.parametrize("size", [100, 1280])
+def test_tiles_of_any_size_show_their_roads(build, server, kind, size):
+    url = server.xyz if kind == "xyz" else f"{server.root}/wms?layers=ortho&key={KEY}"
+    dataset = open_dataset(build(url, tile_size=size, max_tiles=1280 // size))
+    tiles = dataset.split("train")
+    assert tiles.image(0).shape == (size, size, 3) and share_on_roads(tiles) > 0.97
+    assert dataset.tile.resolution_m == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_share_of_empty_tiles_is_taken_and_ids_are_column_and_row(build, server):
+    captions = captions_of(build(tile_size=256, empty_share=0.4, max_tiles=10, split=None))
+    assert (len(captions), list(captions.values()).count(NO_ROADS)) == (10, 4)
+    assert set(server.requests) == {f"/17/{n.replace('_', '/')}?key={KEY}" for n in captions}
+
+
+def test_requests_are_counted_first_and_cached(build, server, caplog):
+    caplog.set_level("INFO", "navgpt_lite")
+    said = []
+    server.status = lambda path: said.append(caplog.text) or 200
+    first, count = captions_of(build()), server.requests.total()
+    assert f"{count} requests to 127.0.0.1" in said[0]
+    assert captions_of(build()) == first and server.requests.total() == count
+
+
+def test_a_passing_failure_is_retried(build, server):
+    server.status = lambda path: 503 if server.requests[path] < 3 else 200
+    assert len(captions_of(build(tile_size=256, max_tiles=3))) == 3
+
+
+@pytest.mark.parametrize("status", [500, 404, 204, 0])
+def test_a_failed_request_gives_no_tile_until_it_succeeds(build, server, status):
+    server.status = lambda path: status if path == next(iter(server.requests)) else 200
+    partial = captions_of(build(tile_size=256, max_tiles=6))
+    assert max(server.requests.values()) <= tile_server.ATTEMPTS
+    server.status = lambda path: 200
+    whole = captions_of(build(tile_size=256, max_tiles=6))
+    assert len(partial) == 5 and len(whole) == 6 and partial.items() < whole.items()
+
+
+def test_the_key_reaches_no_file_and_no_message(build, server, tmp_path, capfd):
+    command = ["build", "--roads", str(tmp_path / "roads.geojson"), "--out", str(tmp_path / "out")]
+    server.status = lambda path: 403
+    assert main([*command, "--images", server.xyz]) == 1
+    assert main([*command, "--images", f"{server.root}/a.tif?key={KEY}"]) == 1
+    server.status = lambda path: 200
+    assert main([*command, "--images", server.xyz, "--max-tiles", "3"]) == 0
+    printed = "".join(capfd.readouterr())
+    assert "HTTP 403" in printed and KEY not in printed
+    for path in tmp_path.rglob("*"):
+        assert KEY not in path.name and (path.is_dir() or KEY.encode() not in path.read_bytes())
+
+
+def test_a_service_needs_roads(server, tmp_path):
+    with pytest.raises(UserError, match="needs --roads"):
+        build_dataset(server.xyz, tmp_path / "out", masks=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_tiles": 10**9}, "--max-tiles is from 1 to 100,000"),
+        ({"tile_size": 4096, "resolution_m": 0.1}, "requests, and the limit is 500"),
+        ({"tile_size": 16, "resolution_m": 0.01}, "tiles long, and the limit is 10,000"),
+        ({"url": "http://[127.0.0.1/{z}/{x}/{y}"}, "a service is one http"),
+        ({"bands": (3, 2, 1)}, "--bands has no effect"),
+    ],
+)
+def test_a_mistake_or_too_much_is_refused_before_any_request(
+    build, server, monkeypatch, options, message
+):
+    monkeypatch.setattr("navgpt_lite.tiling.service.MAX_REQUESTS", 500)
+    monkeypatch.setattr("navgpt_lite.tiling.service.MAX_TILES_ALONG", 10_000)
+    with pytest.raises(UserError, match=message):
+        build(**options)
+    assert not server.requests
