@@ -14,7 +14,7 @@ class Crop(Scene):
     """
 
     def __init__(self, whole: Scene, x: float, y: float) -> None:
-        vars(self).update(vars(whole))
+        super().__init__(whole.file, whole.name, whole.tile, whole.crs)
         self.whole = whole
         self.width = min(whole.width, whole.tile.size_px)
         self.height = min(whole.height, whole.tile.size_px)

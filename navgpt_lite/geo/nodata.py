@@ -6,8 +6,12 @@ area that is declared, or very large, or fairly large and on the image's border.
 """
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 from scipy import ndimage
+
+from navgpt_lite.roads.geometry import clip
+from navgpt_lite.roads.road import Lines
 
 Mask = NDArray[np.bool_]
 
@@ -54,3 +58,17 @@ def find_nodata(levels: NDArray[np.uint8], declared: Mask, outside: Mask) -> Mas
     empty[areas[cells(declared)]] = True
     near = ndimage.binary_dilation(empty[areas] & solid, _SOLID, FRINGE_CELLS)
     return outside | (near.repeat(CELL_PX, 0).repeat(CELL_PX, 1) & (levels <= FRINGE_LEVELS))
+
+
+def on_valid_ground(lines: Lines, valid: Mask, origin: tuple[int, int] = (0, 0)) -> Lines:
+    """Return the stretches of `lines` on the valid pixels of a window that starts at `origin`."""
+    (x, y), (height, width) = origin, valid.shape
+    kept = []
+    for line in clip(lines, (x, y, x + width, y + height)):
+        points = shapely.get_coordinates(shapely.LineString(line).segmentize(1))
+        columns, rows = (points - origin).astype(int).clip(0, (width - 1, height - 1)).T
+        ends = np.flatnonzero(np.diff(valid[rows, columns], prepend=False, append=False))
+        is_vertex = np.isin(points @ (1, 1j), line @ (1, 1j))
+        is_vertex[ends[::2]] = is_vertex[ends[1::2] - 1] = True
+        kept += [points[a:b][is_vertex[a:b]] for a, b in ends.reshape(-1, 2) if b - a > 1]
+    return kept

@@ -1,10 +1,12 @@
 """Points of shape (n, 2) between pixels and coordinate systems. Longitude comes first."""
 
+from functools import lru_cache
+
 import numpy as np
 from affine import Affine
 from numpy.typing import NDArray
+from pyproj import Geod, Transformer
 from rasterio import warp
-from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 
 from navgpt_lite.roads.geometry import Box
@@ -12,6 +14,9 @@ from navgpt_lite.roads.geometry import Box
 Points = NDArray[np.float64]
 
 LONLAT = CRS.from_epsg(4326)
+WGS84 = Geod(ellps="WGS84")
+
+_transformer = lru_cache(Transformer.from_crs)
 
 
 def on_earth(crs: CRS | None) -> CRS | None:
@@ -29,10 +34,11 @@ def reproject(points: Points, source: CRS, target: CRS) -> Points:
     """Return `points` in `target`, or infinities if that cannot hold them."""
     if source == target or not len(points):
         return points
-    try:
-        return np.column_stack(warp.transform(source, target, *points.T))
-    except CPLE_BaseError:
-        return np.full(points.shape, np.inf)
+    return np.column_stack(_transformer(source, target, always_xy=True).transform(*points.T))
+
+
+def ground_length_m(lonlat: Points) -> float:
+    return WGS84.line_length(*lonlat.T)
 
 
 def reproject_box(box: Box, source: CRS, target: CRS) -> Box | None:

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
-from rasterio._err import stack_errors
 from rasterio.enums import ColorInterp, Resampling
 from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
@@ -34,8 +33,6 @@ def gdal_reading(name: str | Path) -> Iterator[None]:
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
             yield
     except (RasterioError, CRSError) as error:
-        with stack_errors():  # clears GDAL's last error, or the next file would raise it again
-            pass
         raise UserError(
             f"{name} is truncated, damaged or not an image ({error.__cause__ or error}). "
             "Copy or export it again."

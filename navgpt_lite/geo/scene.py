@@ -5,7 +5,6 @@ ground. So scene pixels, source pixels and map coordinates differ by an affine m
 """
 
 import io
-import math
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,6 @@ import rasterio
 from affine import Affine
 from numpy.typing import NDArray
 from PIL import Image
-from rasterio import warp
 from rasterio.crs import CRS
 from rasterio.enums import MaskFlags, Resampling
 from rasterio.io import DatasetReader
@@ -26,7 +24,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.geo import nodata
 from navgpt_lite.geo.colours import ValueRange, choose_bands, measure_range, to_bytes
 from navgpt_lite.geo.nodata import CELL_PX, Mask
-from navgpt_lite.geo.projection import LONLAT, apply, on_earth, reproject
+from navgpt_lite.geo.projection import LONLAT, apply, ground_length_m, on_earth, reproject
 from navgpt_lite.geo.raster import gdal_reading, open_raster, read_colours
 from navgpt_lite.roads.road import Lines
 from navgpt_lite.roads.tile import Pixels, TileSpec
@@ -41,10 +39,11 @@ MAX_ENLARGEMENT = 16
 
 
 class Scene:
-    """An open image. `width`, `height`, `read` and `transform` are in scene pixels."""
+    """An image, opened on demand. `width`, `height`, `read` and `transform` are in its pixels."""
 
-    def __init__(self, raster: DatasetReader, name: str, tile: TileSpec, crs: CRS | None) -> None:
-        self.raster, self.name, self.tile = raster, name, tile
+    def __init__(self, file: Path | bytes, name: str, tile: TileSpec, crs: CRS | None) -> None:
+        self.file, self.name, self.tile = file, name, tile
+        raster = self.raster
         self.bands = choose_bands(raster, tile.bands)
         self.crs = None if raster.transform.is_identity else on_earth(raster.crs) or crs
         self.width, self.height = self.source_size = raster.width, raster.height
@@ -61,7 +60,16 @@ class Scene:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.raster.close()
+        vars(self).pop("raster", None)  # which closes it
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "raster"}
+
+    @cached_property
+    def raster(self) -> DatasetReader:
+        with gdal_reading(self.name):
+            file = self.file
+            return open_raster(file) if isinstance(file, Path) else rasterio.open(io.BytesIO(file))
 
     def read(self, x: int, y: int, width: int, height: int) -> tuple[Pixels, Mask]:
         """Return a window's pixels and which of them show ground. It may overhang the scene."""
@@ -146,8 +154,7 @@ class Scene:
                 f"{self.name} {fault}: it lies at {points[0].round(2).tolist()}, which is nowhere "
                 f"in {self.crs}. Give the file its CRS, or build with `--crs EPSG:NUMBER`."
             )
-        here, across, down = np.transpose(warp.transform(LONLAT, EARTH_CENTRED, *lonlat.T, [0] * 3))
-        return math.dist(here, across), math.dist(here, down)
+        return ground_length_m(lonlat[[0, 1]]), ground_length_m(lonlat[[0, 2]])
 
     def _resampled(self, count: int, source_m: float, scene_m: float) -> int:
         factor = source_m / scene_m
@@ -167,15 +174,14 @@ def open_scene(source: ImageSource, tile: TileSpec, crs: CRS | None = None) -> S
     if not isinstance(source, str | Path):
         return Scene(_in_memory(source), "image", tile, None)
     path = Path(source).expanduser()
-    raster = open_raster(path)
     for sidecar in map(path.with_suffix, (".prj", ".PRJ")):  # GDAL reads them for vectors only
-        if not raster.crs and sidecar.exists():
+        if sidecar.exists() and not open_raster(path).crs:
             with gdal_reading(sidecar):
                 crs = CRS.from_user_input(sidecar.read_text(encoding="utf-8-sig"))
-    return Scene(raster, str(path), tile, crs)
+    return Scene(path.absolute(), str(path), tile, crs)
 
 
-def _in_memory(image: Image.Image | NDArray) -> DatasetReader:
+def _in_memory(image: Image.Image | NDArray) -> bytes:
     if isinstance(image, Image.Image) and not image.mode.startswith(("I", "F")):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
         alpha = {"photometric": "RGB", "alpha": "YES"} if image.mode == "RGBA" else {}
@@ -189,13 +195,13 @@ def _in_memory(image: Image.Image | NDArray) -> DatasetReader:
         array = array.astype(np.float32)
     height, width, count = array.shape
     file = io.BytesIO()
-    with gdal_reading("the image"):
-        with rasterio.open(
-            file, "w", "GTiff", width, height, count, dtype=array.dtype, **alpha
-        ) as out:
-            out.write(array.transpose(2, 0, 1))
-        file.seek(0)
-        return rasterio.open(file)
+    profile = {"dtype": array.dtype, **alpha}
+    with (
+        gdal_reading("image"),
+        rasterio.open(file, "w", "GTiff", width, height, count, **profile) as out,
+    ):
+        out.write(array.transpose(2, 0, 1))
+    return file.getvalue()
 
 
 def _convert(roads: Lines, convert: Callable[[NDArray], NDArray]) -> Lines:

@@ -5,7 +5,6 @@ The URL may hold a key. So it appears in no message, and the cache knows it only
 
 import hashlib
 import io
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -15,6 +14,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import requests
 from PIL import Image
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import cache_folder, replacing
@@ -73,7 +74,15 @@ class TileServer:
         needed = [piece for piece in unique.values() if not piece.file.exists()]
         successes, failures = len(unique) - len(needed), []
         log.info(f"{len(needed):,} requests to {self.host}; {successes:,} more are cached.")
+        retry = Retry(
+            ATTEMPTS - 1,
+            status_forcelist=RETRIED,
+            backoff_factor=FIRST_WAIT_S,
+            raise_on_status=False,
+            retry_after_max=MAX_WAIT_S,
+        )
         with requests.Session() as session, ThreadPoolExecutor(CONNECTIONS) as pool:
+            session.mount(urlsplit(self.url).scheme + "://", HTTPAdapter(max_retries=retry))
             try:
                 faults = pool.map(lambda piece: _download(session, piece), needed)
                 for fault in track(faults, "Downloading", len(needed)):
@@ -144,27 +153,15 @@ def assemble(pieces: Sequence[Piece], size_px: int) -> Image.Image:
 
 def _download(session: requests.Session, piece: Piece) -> str | None:
     """Cache one piece, or return why not."""
-    wait_s = 0.0
-    for attempt in range(ATTEMPTS):
-        time.sleep(wait_s)
-        wait_s = FIRST_WAIT_S * 2**attempt
-        try:
-            reply = session.get(piece.url, timeout=TIMEOUT_S, headers={"User-Agent": "navgpt_lite"})
-        except requests.RequestException as error:
-            fault = type(error).__name__  # its text holds the URL
-            continue
-        fault = f"HTTP {reply.status_code}"
-        if reply.status_code in RETRIED:
-            asked = reply.headers.get("Retry-After", "")
-            wait_s = min(int(asked), MAX_WAIT_S) if asked.isdecimal() else wait_s
-            continue
+    try:
+        reply = session.get(piece.url, timeout=TIMEOUT_S, headers={"User-Agent": "navgpt_lite"})
         if reply.status_code != requests.codes.ok:
-            break
-        try:
-            Image.open(io.BytesIO(reply.content)).load()
-        except (OSError, SyntaxError, Image.DecompressionBombError):
-            return "the reply is not a whole image"  # WMS reports its errors with status 200
-        with replacing(piece.file) as draft:
-            draft.write_bytes(reply.content)
-        return None
-    return fault
+            return f"HTTP {reply.status_code}"
+        Image.open(io.BytesIO(reply.content)).load()
+    except requests.RequestException as error:
+        return type(error).__name__  # its text holds the URL
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        return "the reply is not a whole image"  # WMS reports its errors with status 200
+    with replacing(piece.file) as draft:
+        draft.write_bytes(reply.content)
+    return None

@@ -1,4 +1,7 @@
+import pickle
+
 import numpy as np
+import psutil
 import pytest
 import rasterio
 import rasterio.shutil
@@ -8,6 +11,7 @@ from PIL import Image
 from rasterio.enums import ColorInterp
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.geo.nodata import on_valid_ground
 from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.roads.tile import TileSpec
 
@@ -131,3 +135,19 @@ def test_a_truncated_image_is_named(tmp_path, suffix):
 def test_imagery_far_too_coarse_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"30\.0 m, too coarse"):
         read(write_raster(tmp_path / "a.tif", draw_scene(), ORIGIN @ Affine.scale(30)))
+
+
+def test_a_scene_holds_no_file_and_reads_the_same_in_another_process(tmp_path):
+    for source in (write_raster(tmp_path / "a.tif", draw_scene()), draw_scene()):
+        with open_scene(source, METRE) as scene:
+            sent = pickle.loads(pickle.dumps(scene))
+        assert not [file for file in psutil.Process().open_files() if "a.tif" in file.path]
+        assert np.array_equal(sent.read(0, 0, 256, 256)[0], draw_scene())
+        del sent
+
+
+def test_lines_are_cut_at_nodata_and_keep_their_vertices():
+    valid = np.ones((10, 30), bool)
+    valid[:, 10:20] = False
+    parts = on_valid_ground([np.array([(95.0, 5), (104, 5), (128, 5)])], valid, (100, 0))
+    assert [part[:, 0].tolist() for part in parts] == [[100, 104, 109], [120, 128]]
