@@ -4,7 +4,9 @@ from functools import cache
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
+from tokenizers.pre_tokenizers import ByteLevel
 
 from navgpt_lite.adapters.adapter import save_adapter
 from navgpt_lite.model.road_model import create_model
@@ -22,7 +24,7 @@ CAPTION = (
 
 @cache
 def learned_folder(root, encoder, lm):
-    """Return a folder that holds `model`, `town.png` and `forest.png`."""
+    """Return a folder that holds `model`, `vlm`, `town.png` and `forest.png`."""
     torch.manual_seed(0)
     recipe = ModelRecipe(encoder=encoder, lm=lm, four_bit=False, lora_rank=16)
     model, rng = create_model(recipe, TileSpec(SIZE_PX, 1.0)), np.random.default_rng(0)
@@ -37,4 +39,33 @@ def learned_folder(root, encoder, lm):
     save_adapter(model, folder / "model")
     Image.fromarray(TOWN).save(folder / "town.png")
     Image.fromarray(FOREST).save(folder / "forest.png")
+    write_vlm(folder / "vlm")
     return folder
+
+
+def write_vlm(folder):
+    """Write a random LLaVA, which reads bytes."""
+    vocab = {piece: i for i, piece in enumerate(sorted(ByteLevel.alphabet()))}
+    tokenizer = transformers.GPT2Tokenizer(vocab, [])
+    tokenizer.add_tokens("<image>", special_tokens=True)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
+    template = "{% for m in messages %}{% for c in m.content %}{{ c.text or '<image>' }}|"
+    template += "{% endfor %}{% endfor %}"
+    transformers.LlavaProcessor(images, tokenizer, 14, chat_template=template).save_pretrained(
+        folder
+    )
+    small = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = transformers.LlavaConfig(
+        vision_config=small
+        | {"image_size": 28, "patch_size": 14, "model_type": "clip_vision_model"},
+        text_config=small
+        | {"vocab_size": len(tokenizer), "initializer_range": 0.5, "eos_token_id": None},
+        image_token_id=len(tokenizer) - 1,
+        vision_feature_layer=-1,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)

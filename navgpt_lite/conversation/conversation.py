@@ -1,7 +1,7 @@
 """A conversation about one tile at a time.
 
 The model draws a tile once, and every answer about its roads is read from that drawing, so the
-answers agree. Any other question goes to the untuned language model, which sees only the text.
+answers agree. Any other question goes to a vision-language model, which sees the tile.
 """
 
 import hashlib
@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from navgpt_lite.conversation.questions import Kind, question_reader
-from navgpt_lite.conversation.replies import Turn, reply
+from navgpt_lite.conversation.turn import Turn
+from navgpt_lite.conversation.vlm import Vlm
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.crop import Crop
 from navgpt_lite.geo.pairing import find_files
@@ -38,7 +39,7 @@ class Conversation:
     """Questions about the open image, and any others. `turns` holds what was said."""
 
     def __init__(self, model: RoadModel, image: ImageSource | None = None) -> None:
-        self.model = model
+        self.model, self.vlm = model, Vlm()
         self.turns: list[Turn] = []
         self.queued: list[Path] = []  # the rest of the open folder
         self._drawer = _DrawnOnce(model)
@@ -111,7 +112,7 @@ class Conversation:
         """Yield the answer in pieces. If it is stopped, what was said so far is remembered."""
         kind, said = question_reader().kind(question), ""
         about_roads = kind != "other"
-        pieces = [self._answer(kind)] if about_roads else reply(self.model, self.turns, question)
+        pieces = [self._answer(kind)] if about_roads else self._reply(self.turns, question)
         try:
             for piece in pieces:
                 said += piece
@@ -121,10 +122,10 @@ class Conversation:
                 self.turns.append(Turn(question, said, about_roads))
 
     def base(self) -> Generator[str, None, None]:
-        """Yield the untuned language model's answer to the last question, asked on its own."""
+        """Yield the vision-language model's answer to the last question, asked on its own."""
         if not self.turns:
             raise UserError("there is no question to repeat. Ask one first.")
-        return reply(self.model, [], self.turns[-1].question)
+        return self._reply([], self.turns[-1].question)
 
     def reset(self) -> None:
         """Forget what was said. The image stays open."""
@@ -133,6 +134,10 @@ class Conversation:
     def _look_at(self, image: ImageSource) -> None:
         scene = open_scene(image, self.model.tile)
         self._view = Crop(scene, scene.width / 2, scene.height / 2)
+
+    def _reply(self, turns: list[Turn], question: str) -> Generator[str, None, None]:
+        own = [(turn.question, turn.answer) for turn in turns if not turn.about_roads]
+        return self.vlm.reply(self._view and self._view.pixels, own, question)
 
     def _answer(self, kind: Kind) -> str:
         found = self.roads()
@@ -145,7 +150,7 @@ class Conversation:
             return f"{ROAD_FOUND} ({PRESENCE_ONLY})"
         if kind == "route":
             return HOW_TO_ROUTE
-        count = caption[: caption.index(".") + 1]
+        count = f"Found {len(found.roads)} road{'s' * (len(found.roads) > 1)}."
         if kind == "length":
             lengths = found.lengths or [0.0]  # a road written in digits may be a single point
             total, longest = (with_unit(pick(lengths), self.view) for pick in (sum, max))

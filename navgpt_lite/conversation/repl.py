@@ -33,7 +33,7 @@ COMMANDS = {
     "show": ("", "show the tile with its roads"),
     "route": ("X,Y X,Y", "find the shortest way between two places on the tile"),
     "save": ("FILE", "write the tile's roads or their overlay, by the suffix"),
-    "base": ("", "put the last question to the untuned language model"),
+    "base": ("", "put the last question to the untuned vision-language model"),
     "reset": ("", "forget the conversation"),
     "help": ("", "list the commands"),
     "quit": ("", "leave, as Ctrl-D does"),
@@ -145,7 +145,7 @@ class Repl:
         self.answers.print(self.conversation.ask(question))
 
     def _say_untuned(self, pieces: Generator[str, None, None]) -> None:
-        self._note("The untuned language model, which cannot see the image:")
+        self._note(f"{self.conversation.vlm.name} says:")
         with closing(pieces):
             self.answers.print(printable(next(pieces, "")), end="")
             try:

@@ -19,9 +19,9 @@ from prompt_toolkit.document import Document
 from rich.text import Text
 
 from navgpt_lite.cli import main
-from navgpt_lite.conversation import conversation
 from navgpt_lite.conversation.repl import COMMANDS, LineCompleter
 from navgpt_lite.conversation.thumbnail import LABEL_COLUMNS, thumbnail
+from navgpt_lite.conversation.vlm import Vlm
 from navgpt_lite.roads.overlay import ROAD_COLOUR
 
 ODD_NAME = "my [red]café:smile: tile.PNG"
@@ -30,16 +30,16 @@ PATIENCE_S = 300
 CHAT_WITH_AN_ENDLESS_REPLY = """
 import os, signal, time
 from navgpt_lite.cli import main
-from navgpt_lite.conversation import conversation
+from navgpt_lite.conversation.vlm import Vlm
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
-def endless(model, turns, question):
+def endless(self, image, turns, question):
     yield f"after {len(turns)} turns"
     while True:
         time.sleep(0.01)
         yield "."
 
-conversation.reply = endless
+Vlm.reply = endless
 os.login_tty(os.dup(0))
 raise SystemExit(main(["chat", "model"]))
 """
@@ -103,17 +103,17 @@ def test_save_writes_by_suffix_and_replaces_only_its_own_files(chat, tmp_path):
 
 
 def test_route_base_reset_and_help(chat, monkeypatch):
-    def echo(model, turns, question):
-        yield from ("[bold]", "|".join([*(turn.answer for turn in turns), question]), "[/red]")
+    def echo(self, image, turns, question):
+        yield from ("[bold]", "|".join([*(answer for _, answer in turns), question]), "[/red]")
 
-    monkeypatch.setattr(conversation, "reply", echo)
+    monkeypatch.setattr(Vlm, "reply", echo)
     lines = ["/route (12, 5) (45, 28)", "Any roads?", "/base", "Hello", "/reset", "Hello", "/help"]
     answers, _ = chat(f"/open {ODD_NAME}", *lines)
     assert answers[:5] == [
         "The shortest way is 61 px long: [(9, 5), (9, 30), (45, 30)]",
         "Found a road",
         "[bold]Any roads?[/red]",
-        "[bold]Found a road|Hello[/red]",
+        "[bold]Hello[/red]",
         "[bold]Hello[/red]",
     ]
     assert [line.split()[0] for line in answers[5:-1]] == [f"/{name}" for name in COMMANDS]
@@ -180,9 +180,9 @@ def test_a_conversation_through_a_pseudo_terminal(folder):
         assert "\N{UPPER HALF BLOCK}" in bare and orange not in bare
         assert orange in terminal.type("where are the roads?\r", f"{re.escape(CAPTION)}.*{prompt}")
 
-        terminal.type("Tell me a joke.\r", "after 1 turns")
+        terminal.type("Tell me a joke.\r", "after 0 turns")
         terminal.type("\x03", f"Stopped.*{prompt}")
-        terminal.type("Tell me another joke.\r", "after 2 turns")
+        terminal.type("Tell me another joke.\r", "after 1 turns")
         terminal.type("\x03", f"Stopped.*{prompt}")
         terminal.type("half a line\x03", prompt)
         terminal.type("\x1b[A", "another joke")

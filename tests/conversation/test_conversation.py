@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from itertools import islice
 
@@ -10,14 +9,13 @@ import torch
 from chat_model import CAPTION, FOREST, SIZE_PX, TOWN, learned_folder
 from PIL import Image
 from rasterio import warp
+from sketches import IMAGES, new_model, teach
 
 from navgpt_lite import Conversation, UserError, load_model, map_roads
-from navgpt_lite.conversation import replies
-from navgpt_lite.conversation.replies import Turn
-from navgpt_lite.model.language.prompter import Prompter
+from navgpt_lite.conversation import vlm
+from navgpt_lite.conversation.turn import Turn
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
-from navgpt_lite.roads.captions import parse_caption
 from navgpt_lite.roads.geometry import length
 from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.routing import shortest_way
@@ -38,8 +36,9 @@ def model(folder):
 
 
 @pytest.fixture(autouse=True)
-def short_replies(monkeypatch):
-    monkeypatch.setattr(replies, "REPLY_SHARE", 0.01)
+def tiny_vlm(folder, monkeypatch):
+    monkeypatch.setattr(vlm, "DEFAULT_VLM", str(folder / "vlm"))
+    monkeypatch.setattr(vlm, "REPLY_TOKENS", 20)
 
 
 @pytest.fixture
@@ -72,10 +71,11 @@ def test_road_answers_are_the_papers_captions_and_those_of_predict(model):
 
 
 def test_the_pointers_answers_agree_too(tiny):
-    chat = Conversation(untrained(tiny, head="pointer", max_tokens=8), TOWN)
-    presence, count, where = map(chat.ask, QUESTIONS)
-    assert presence == ("Found a road" if parse_caption(where).has_road else "No roads found")
-    assert where.startswith(count)
+    model = new_model(tiny.dinov2, tiny.vicuna, head="pointer", lora_rank=0)
+    teach(model, 60)
+    caption = map_roads(model, IMAGES[1]).caption
+    answers = list(map(Conversation(model, IMAGES[1]).ask, QUESTIONS))
+    assert answers == ["Found a road", "Found 1 road.", caption]
 
 
 def test_a_presence_model_says_that_it_cannot_count_or_route(tiny, monkeypatch):
@@ -171,60 +171,17 @@ def test_the_shortest_way_round_a_ring_is_at_most_half_of_it():
     assert shortest_way([], (0, 0), (50, 50)) is None
 
 
-@pytest.mark.parametrize("lm_layers", [None, 1])
-def test_other_questions_go_to_the_whole_model_without_lora(tiny, lm_layers):
-    tuned = untrained(tiny, lora_rank=4, lm_layers=lm_layers)
-    for weight in tuned.lm.parameters():
-        if weight.requires_grad:
-            torch.nn.init.normal_(weight)
-    answer = Conversation(tuned).ask("Tell me a joke.")
-    assert answer
-    assert answer == Conversation(untrained(tiny)).ask("Tell me a joke.")
-
-
-def test_other_questions_carry_the_conversation_and_base_does_not(model):
+def test_other_questions_carry_the_image_and_earlier_replies_and_base_only_the_image(model):
     chat = Conversation(model, TOWN)
-    chat.ask("How many roads?")
-    answer = chat.ask("Tell me a joke.")
-    turns = [
-        Turn("How many roads?", "Found 2 roads.", True),
-        Turn("Tell me a joke.", answer, False),
-    ]
-    alone = "".join(replies.reply(model, [], "Tell me a joke."))
-    assert answer == "".join(replies.reply(model, turns[:1], "Tell me a joke.")) != alone
-    assert "".join(chat.base()) == alone
-    assert chat.turns == turns
+    first, second = chat.ask("Tell me a joke."), chat.ask("Tell me a joke.")
+    assert second != first == "".join(chat.base())
+    assert first != Conversation(model, FOREST).ask("Tell me a joke.")
+    assert first.endswith(vlm.CUT_SHORT)
 
 
-def test_a_reply_left_unfinished_is_remembered_and_does_not_change_the_drawing(model):
+def test_a_reply_left_unfinished_is_remembered(model):
     chat = Conversation(model, TOWN)
     pieces = chat.stream("Tell me a joke.")
-    said = "".join(islice(pieces, 2))
-    assert chat.roads().caption == CAPTION
+    said = "".join(islice(pieces, 1))
     pieces.close()
     assert chat.turns == [Turn("Tell me a joke.", said, False)]
-
-
-@pytest.mark.parametrize("ending", ["", " ###Human: and so on"])
-def test_a_reply_comes_in_whole_characters_and_ends_at_the_stop(tiny, monkeypatch, ending):
-    model, text = untrained(tiny), "Straße #1\nis 道"
-    lm, tokens = model.lm, model.lm.tokenizer.encode(text + ending, add_special_tokens=False)
-    script = iter(1000 * lm.output_weight[[*tokens, *lm.stop_ids], None])
-    monkeypatch.setattr(lm, "stream", lambda: lambda embeds: next(script))
-    monkeypatch.setattr(lm, "prompter", Prompter(lm.tokenizer, "vicuna_v0"))
-    monkeypatch.setattr(replies, "REPLY_SHARE", 0.25)
-    pieces = list(replies.reply(model, [], "?"))
-    assert "".join(pieces) == text
-    assert len(pieces) > 3
-
-
-def test_a_long_conversation_drops_its_oldest_turns(model):
-    chat, prompter = Conversation(model, TOWN), model.lm.prompter
-    chat.turns = [Turn(f"q{number}", f"a{number}", number % 2 == 0) for number in range(5000)]
-    ids = replies.recent_ids(prompter, chat.turns, "now", 400)
-    kept = sorted(map(int, re.findall(r"a(\d+)", prompter.tokenizer.decode(ids))))
-    assert len(ids) <= 400 and len(kept) > 2
-    assert kept == list(range(5000 - len(kept), 5000))
-    chat.ask("Tell me a joke.")
-    with pytest.raises(UserError, match="Shorten it"):
-        chat.ask("Tell me a joke. " * 2000)
