@@ -17,20 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.adapters.publish import check_push, push_model
+    from navgpt_lite.evaluation.scored_push import evaluate_and_push
 
-    scores = None
-    if args.data:
-        from navgpt_lite.adapters.adapter import load_model
-        from navgpt_lite.dataset.tile_dataset import open_dataset
-        from navgpt_lite.evaluation.evaluation import evaluate_model
-
-        # Mistakes are reported before the scoring, which is slow.
-        check_push(None, args.repo_id, args.public)
-        open_dataset(args.data).split(args.split)
-        evaluation = evaluate_model(load_model(args.model), args.data, args.split)
-        scores = evaluation.as_dict() | {"split": args.split}
-    print(push_model(args.model, args.repo_id, args.public, scores))
+    print(evaluate_and_push(args.model, args.repo_id, args.public, args.data, args.split))
 
 
 if __name__ == "__main__":

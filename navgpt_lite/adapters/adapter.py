@@ -136,11 +136,12 @@ def _restore(slots: dict[str, Tensor], repo: Repo, filename: str) -> None:
 
 def _lora(model: RoadModel) -> dict[str, Tensor]:
     """Return the LoRA matrices under the names that peft gives them in a file."""
-    return {
-        f"base_model.model.{name.replace('.default.', '.')}": parameter
-        for name, parameter in model.lm.model.named_parameters()
-        if ".lora_" in name
-    }
+    if not hasattr(model.lm.model, "peft_config"):
+        return {}
+    from peft import get_peft_model_state_dict
+
+    found = get_peft_model_state_dict(model.lm.model, save_embedding_layers=False)
+    return {f"base_model.model.{name}": matrix for name, matrix in found.items()}
 
 
 def _peft_config(model: RoadModel) -> dict[str, Any]:

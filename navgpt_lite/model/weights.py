@@ -16,6 +16,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import logging
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.files import replacing
 from navgpt_lite.model.hub import Repo
 
 NAMES_SHOWN = 3
@@ -83,15 +84,22 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         ) from error
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # safetensors would make the file private, whatever the umask
+def save_tensors(
+    tensors: dict[str, Tensor], path: Path, header: dict[str, str] | None = None
+) -> None:
+    """Write a safetensors file, which appears whole or not at all."""
     plain = {key: tensor.detach().contiguous().cpu() for key, tensor in tensors.items()}
     try:
-        save_file(plain, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise UserError(f"cannot write {path}: {error}. Check that the disk has room.") from error
-    path.chmod(mode)
+        with replacing(path) as draft:
+            draft.touch()
+            mode = draft.stat().st_mode  # safetensors would make it private, whatever the umask
+            save_file(plain, draft, {"format": "pt", **(header or {})})
+            draft.chmod(mode)
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"could not write {path}: {error}\n"
+            "  If the disk is full, free some space and run the same command to carry on."
+        ) from None
 
 
 def fill(module: nn.Module, tensors: dict[str, Tensor], name: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from navgpt_lite.model.digits.token_loss import TOKEN_BYTES
+from navgpt_lite.model.digits.token_loss import CHUNK_BYTES
 from navgpt_lite.model.encoders.encoder import Encoder
 from navgpt_lite.model.road_model import RoadModel
 
@@ -36,6 +36,7 @@ def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: 
     Activations are recomputed only if the longest tile does not fit otherwise.
     """
     fixed = RUNTIME_BYTES[model.device.type] + _weight_bytes(model)
+    fixed += CHUNK_BYTES if model.recipe.head == "digits" else 0
     room = USABLE_SHARE * limit_bytes - fixed
     recompute = longest * _token_bytes(model, recompute=False) > room
     per_token = _token_bytes(model, recompute)
@@ -75,5 +76,5 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     kept = layers * size * width + min(layers, 1) * layer if recompute else layers * layer
     if model.recipe.train_qformer:
         kept += QFORMER_TILE_BYTES / model.head.prefix_tokens
-    kept += POINTER_BYTES if model.recipe.head == "pointer" else TOKEN_BYTES
+    kept += POINTER_BYTES if model.recipe.head == "pointer" else 0
     return kept + layer  # the gradients of the layer that is being passed through

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.model.weights import save_tensors
 from navgpt_lite.recipe import TrainRecipe
 from navgpt_lite.terminal import log
 from navgpt_lite.training.folder import FORMAT_VERSION, check_format, list_checkpoints
-from navgpt_lite.training.tensor_files import is_whole, open_tensors, write_tensors
+from navgpt_lite.training.tensor_files import is_whole, open_tensors
 
 KEPT_CHECKPOINTS = 2
 
@@ -61,14 +62,14 @@ class TrainingState:
         tensors = {f"best/{name}": value for name, value in self.best.items()}
         for name, weight in self.weights.items():
             for kind, value in {"weight": weight, **self.optimizer.state.get(weight, {})}.items():
-                tensors[f"{kind}/{name}"] = value.detach().cpu().contiguous()
+                tensors[f"{kind}/{name}"] = value
         record = {
             "format_version": FORMAT_VERSION,
             "progress": asdict(self.progress),
             "scaler": self.scaler.state_dict(),
         }
         path = output / "checkpoints" / f"step-{self.progress.step:08}.safetensors"
-        write_tensors(path, tensors, {"training": json.dumps(record)})
+        save_tensors(tensors, path, {"training": json.dumps(record)})
         for old in [p for p in list_checkpoints(output) if p <= path][:-KEPT_CHECKPOINTS]:
             old.unlink()
 

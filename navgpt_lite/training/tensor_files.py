@@ -1,26 +1,14 @@
-"""Safetensors files that appear whole, and are read without being mapped into memory."""
+"""Safetensors files that are read without being mapped into memory."""
 
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
-from navgpt_lite.errors import UserError
-from navgpt_lite.files import replacing
+from navgpt_lite.model.weights import save_tensors
 
 
-def write_tensors(
-    path: Path, tensors: dict[str, Tensor], header: dict[str, str] | None = None
-) -> None:
-    try:
-        with replacing(path) as draft:
-            save_file(tensors, draft, header)
-    except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"could not write {path}: {error}\n"
-            "  If the disk is full, free some space and run the same command to carry on."
-        ) from None
+def write_tensors(path: Path, tensors: dict) -> None:
+    save_tensors(tensors, path)
 
 
 def open_tensors(path: Path) -> safe_open:

@@ -60,17 +60,19 @@ def test_plain_peft_loads_the_lora_part_onto_the_whole_model(tiny, tmp_path, flo
     base = AutoModelForCausalLM.from_pretrained(tiny.vicuna, dtype=torch.float32)
     stock, embeds = peft.PeftModel.from_pretrained(base, tmp_path), torch.randn(5, 64)
     first = stock(inputs_embeds=embeds[None], output_hidden_states=True).hidden_states[1][0]
-    torch.testing.assert_close(model.lm.read(embeds, [5]), base.model.norm(first))
+    torch.testing.assert_close(model.lm.forward_packed(embeds, [5]), base.model.norm(first))
     assert not hasattr(base.model.layers[1].mlp.up_proj, "lora_A")
 
 
 def test_the_untuned_model_is_lent_without_lora_and_given_back(saved, tiny):
     model, embeds = saved[0], torch.randn(5, 64)
-    tuned = model.lm.read(embeds, [5])
-    plain = new_model(tiny.blip2, tiny.vicuna, four_bit=False).lm.read(embeds, [5])
+    tuned = model.lm.forward_packed(embeds, [5])
+    plain = new_model(tiny.blip2, tiny.vicuna, four_bit=False).lm.forward_packed(embeds, [5])
     with model.untuned() as lm:
-        assert lm is model.lm and torch.equal(lm.read(embeds, [5]), plain)
-    assert torch.equal(model.lm.read(embeds, [5]), tuned) and not torch.equal(tuned, plain)
+        assert lm is model.lm and torch.equal(lm.forward_packed(embeds, [5]), plain)
+    assert torch.equal(model.lm.forward_packed(embeds, [5]), tuned) and not torch.equal(
+        tuned, plain
+    )
 
 
 @pytest.mark.parametrize("head", ["digits", "pointer"])

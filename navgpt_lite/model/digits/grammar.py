@@ -102,20 +102,20 @@ class Answer:
         self._complete = False
         self._no_roads = grammar.no_roads
         self._roads: list[list[tuple[int, int]]] = []
-        self._chances: list[float] = []  # of each choice, among those allowed
+        self._probs: list[float] = []  # of each choice, among those allowed
         self._walk = self._caption(grammar)
         self._offer(next(self._walk))
 
     def choose(self, logits: NDArray[np.float32]) -> None:
         """Take the likeliest of `allowed`, given their logits."""
         best = int(logits.argmax())
-        self._chances.append(float(1 / np.exp(logits - logits[best]).sum()))
+        self._probs.append(float(1 / np.exp(logits - logits[best]).sum()))
         self._offer(self._add(self.allowed[best]))
 
     def prediction(self) -> Prediction:
         """Return the roads. If the answer was cut short, those of its finished vertices."""
         # The first choice is whether there is a road. Later ones only doubt the exact pixel.
-        roads = [Road(np.array(r, float), self._chances[0]) for r in self._roads if len(r) > 1]
+        roads = [Road(np.array(r, float), self._probs[0]) for r in self._roads if len(r) > 1]
         has_road = self.tokens != self._no_roads[: len(self.tokens)]
         return Prediction(roads, has_road and not roads, self._complete)
 

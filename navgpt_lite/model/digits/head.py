@@ -62,12 +62,12 @@ class DigitsHead(Head[DigitsExample]):
 
     def prefix(self, lm: "LanguageModel", features: Features) -> Tensor:
         """Return what the model reads before it answers: (tiles, prefix_tokens, width)."""
-        seen = features[self.feature_names[0]].to(self.projection.weight)
+        image = features[self.feature_names[0]].to(self.projection.weight)
         if self.feature_names == ("patches",):
-            pooled = functional.adaptive_avg_pool2d(seen.permute(0, 3, 1, 2), self.grid)
-            seen = pooled.flatten(2).transpose(1, 2)
-        prompt = lm.embed(self._ids(self.prompt)).expand(len(seen), -1, -1)
-        return torch.cat([self.projection(seen).to(prompt.dtype), prompt], dim=1)
+            pooled = functional.adaptive_avg_pool2d(image.permute(0, 3, 1, 2), self.grid)
+            image = pooled.flatten(2).transpose(1, 2)
+        prompt = lm.embed(self._ids(self.prompt)).expand(len(image), -1, -1)
+        return torch.cat([self.projection(image).to(prompt.dtype), prompt], dim=1)
 
     def loss(
         self, lm: "LanguageModel", features: Features, examples: Sequence[DigitsExample]
@@ -77,7 +77,7 @@ class DigitsHead(Head[DigitsExample]):
             self.prefix(lm, features), fed.split([one.tokens - 1 for one in examples]), strict=True
         )
         lengths = [self.prefix_tokens + one.tokens - 1 for one in examples]
-        hidden = lm.read(torch.cat([part for pair in pairs for part in pair]), lengths)
+        hidden = lm.forward_packed(torch.cat([part for pair in pairs for part in pair]), lengths)
 
         # Answer tokens are found by place, never by id, so a stop token that is also pad counts.
         ends = zip(accumulate(lengths), examples, strict=True)
@@ -91,9 +91,9 @@ class DigitsHead(Head[DigitsExample]):
         column = {token: index for index, token in enumerate(vocabulary)}
         weight = lm.output_weight[self._ids(vocabulary)].float()
 
-        stream, prefix = lm.stream(), self.prefix(lm, features)
+        state, prefix = lm.start_decoding(), self.prefix(lm, features)
         answers = rows = [Answer(self.grammar, max_tokens) for _ in prefix]
-        hidden, read = stream(prefix), 0
+        hidden, read = state(prefix), 0
         while True:
             with torch.autocast(hidden.device.type, enabled=False):
                 logits = functional.linear(hidden.float(), weight).cpu().numpy()
@@ -104,11 +104,11 @@ class DigitsHead(Head[DigitsExample]):
             if not going:
                 return [answer.prediction() for answer in answers]
             if len(going) < len(rows):
-                stream.keep(self._ids(going))
+                state.keep(self._ids(going))
                 rows = [rows[row] for row in going]
             # Rows advance together to the next choice that any of them has, so none is padded.
             start, read = read, min(len(answer.tokens) for answer in rows)
-            hidden = stream(lm.embed(self._ids([answer.tokens[start:read] for answer in rows])))
+            hidden = state(lm.embed(self._ids([answer.tokens[start:read] for answer in rows])))
 
     def _ids(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(ids, dtype=torch.long, device=self.projection.weight.device)

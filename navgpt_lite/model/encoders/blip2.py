@@ -32,9 +32,7 @@ class QFormer(nn.Module):
         super().__init__()
         width = config.qformer_config.hidden_size
         self.query_tokens = nn.Parameter(torch.empty(1, config.num_query_tokens, width))
-        self.qformer = Blip2QFormerModel._from_config(
-            config.qformer_config, dtype=torch.float32, attn_implementation="sdpa"
-        )
+        self.qformer = Blip2QFormerModel(config.qformer_config)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Return (tiles, queries, width) for the ViT's output."""
@@ -46,9 +44,7 @@ class QFormer(nn.Module):
 class Blip2Network(QFormer):
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
         super().__init__(config)
-        self.vision_model = Blip2VisionModel._from_config(
-            config.vision_config, dtype=dtype, attn_implementation="sdpa"
-        )
+        self.vision_model = Blip2VisionModel(config.vision_config).to(dtype)
 
 
 class Blip2Encoder(Encoder):

@@ -11,7 +11,6 @@ from typing import Any
 
 import open_clip
 import torch
-from open_clip.model import _build_vision_tower
 from torch import Tensor, nn
 
 from navgpt_lite.errors import UserError
@@ -82,9 +81,8 @@ class ClipEncoder(Encoder):
     def load(self, weights: bool = True) -> nn.Module:
         model = self.config["model_cfg"]
         with torch.device("meta"):
-            tower = _build_vision_tower(
-                model["embed_dim"], model["vision_cfg"], model.get("quick_gelu", False)
-            ).to(self.dtype)
+            sizes = model["embed_dim"], model["vision_cfg"], {"layers": 1}  # the last is the text's
+            tower = open_clip.CLIP(*sizes, model.get("quick_gelu", False)).visual.to(self.dtype)
         if weights:
             found = read_tensors(self.weight_files()[0]).items()
             named = ((key.removeprefix("module."), tensor) for key, tensor in found)

@@ -18,10 +18,10 @@ def attention_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else dtype
 
 
-class RoomyLayer(DynamicLayer):
+class PreallocatedKVLayer(DynamicLayer):
     """A layer's keys and values, with room to spare so that most steps copy only their own."""
 
-    room: Tensor  # (2, rows, heads, tokens or more, head width)
+    buffer: Tensor  # (2, rows, heads, tokens or more, head width)
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -32,19 +32,21 @@ class RoomyLayer(DynamicLayer):
     ) -> tuple[Tensor, Tensor]:
         new, held = torch.stack([key_states, value_states]), self.get_seq_length()
         if not self.is_initialized:
-            self.room = new[..., :0, :].to(self.dtype)
+            self.buffer = new[..., :0, :].to(self.dtype)
             self.is_initialized = True
         tokens = held + new.shape[3]
-        if tokens > self.room.shape[3]:
-            spare = self.room.new_empty(*new.shape[:3], tokens - held + SPARE_TOKENS, new.shape[4])
-            self.room = torch.cat([self.room[..., :held, :], spare], 3)
-        self.room[..., held:tokens, :] = new
-        self.keys, self.values = keys, values = self.room[..., :tokens, :]
+        if tokens > self.buffer.shape[3]:
+            spare = self.buffer.new_empty(
+                *new.shape[:3], tokens - held + SPARE_TOKENS, new.shape[4]
+            )
+            self.buffer = torch.cat([self.buffer[..., :held, :], spare], 3)
+        self.buffer[..., held:tokens, :] = new
+        self.keys, self.values = keys, values = self.buffer[..., :tokens, :]
         return keys, values
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.room = self.room.index_select(1, indices)
-        self.keys, self.values = self.room[..., : self.get_seq_length(), :]
+        self.buffer = self.buffer.index_select(1, indices)
+        self.keys, self.values = self.buffer[..., : self.get_seq_length(), :]
 
 
 def _attend(
@@ -65,8 +67,8 @@ def _attend(
         masks = [None if mask is None else mask[..., a:b, a:b] for a, b in spans]
         samples = zip(*(part.split(lengths, 2) for part in parts), masks, strict=True)
     with torch.autocast(value.device.type, enabled=False):
-        seen = [sdpa_attention_forward(module, *sample, **options)[0] for sample in samples]
-    return torch.cat(seen, 1).to(query.dtype), None
+        outputs = [sdpa_attention_forward(module, *sample, **options)[0] for sample in samples]
+    return torch.cat(outputs, 1).to(query.dtype), None
 
 
 AttentionInterface.register(PACKED, _attend)

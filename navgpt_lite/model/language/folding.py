@@ -5,31 +5,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 MAX_FOLDED_BYTES = 2**28  # folding copies the weights
-USUAL_ROWS = 16
 
 
-class FoldedLinear(nn.Module):
-    """A LoRA layer as one product, with the weight that `merge` would write."""
-
-    def __init__(self, adapted: Any) -> None:
-        super().__init__()
-        base = adapted.base_layer
-        with torch.autocast(base.weight.device.type, enabled=False):
-            weight = adapted.get_delta_weight("default").add_(base.weight).to(base.weight.dtype)
-        if weight.is_cpu and weight.dtype == torch.bfloat16:
-            # oneDNN would otherwise lay the weight out again for every product.
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
-        self.weight, self.bias = weight, base.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.weight.is_mkldnn:
-            return functional.linear(x, self.weight, self.bias)
-        x = x.to(self.weight.dtype)
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+def _folded(adapted: Any) -> nn.Linear:
+    """Return a LoRA layer as one product, with the weight that `merge` would write."""
+    base, linear = adapted.base_layer, nn.Linear(1, 1, device="meta")
+    with torch.autocast(base.weight.device.type, enabled=False):
+        weight = adapted.get_delta_weight("default").add_(base.weight).to(base.weight.dtype)
+    linear.weight, linear.bias = nn.Parameter(weight, requires_grad=False), base.bias
+    return linear
 
 
 @contextmanager
@@ -42,7 +29,7 @@ def folding_lora(model: nn.Module) -> Iterator[None]:
         adapted = {}
     try:
         for name, layer in adapted.items():
-            model.set_submodule(name, FoldedLinear(layer))
+            model.set_submodule(name, _folded(layer))
         yield
     finally:
         for name, layer in adapted.items():

@@ -1,31 +1,34 @@
 """The frozen causal language model, with optional LoRA, driven by embeddings."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Cache, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    Cache,
+    PreTrainedConfig,
+)
 from transformers.utils.versions import require_version
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
 from navgpt_lite.model.hub import Repo, open_repo
-from navgpt_lite.model.language.attention import PACKED, RoomyLayer, attention_dtype
+from navgpt_lite.model.language.attention import PACKED, PreallocatedKVLayer, attention_dtype
 from navgpt_lite.model.language.prompter import Prompter, Style, load_prompter
 from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_config
 from navgpt_lite.recipe import ModelRecipe
 
 LORA_SCALE = 2  # alpha / rank
-IDLE_SHARE = 1 / 8  # of a stream's rows
+IDLE_SHARE = 1 / 8  # of the cache's rows
 BLIP2_PARTS = ("vision_model.", "qformer.", "query_tokens", "language_projection.")
 
 # An older release, as a ready-made GPU image may hold, would ignore the cache and decode nonsense.
 require_version("transformers>=5.27", "Run `pip install` on navgpt_lite again.")
-# On import, bitsandbytes warns that it lacks a CPU kernel which is never used here.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 class LanguageModel(nn.Module):
@@ -58,7 +61,7 @@ class LanguageModel(nn.Module):
 
     @property
     def cached_token_bytes(self) -> int:
-        """About what a stream keeps for each token: a key and a value in every layer."""
+        """About what decoding keeps for each token: a key and a value in every layer."""
         config, heads = self.config, self.config.num_attention_heads
         head_width = getattr(config, "head_dim", None) or self.width // heads
         width = head_width * getattr(config, "num_key_value_heads", heads)
@@ -71,7 +74,7 @@ class LanguageModel(nn.Module):
     def prompt_ids(self, question: str) -> list[int]:
         return self.prompter.ids([question])
 
-    def read(self, embeds: Tensor, lengths: list[int]) -> Tensor:
+    def forward_packed(self, embeds: Tensor, lengths: list[int]) -> Tensor:
         """Return the hidden states (tokens, width) of samples laid end to end, each read alone."""
         positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
         # With no attention mask, transformers finds the samples from where positions restart.
@@ -79,8 +82,10 @@ class LanguageModel(nn.Module):
             embeds[None], position_ids=positions[None], use_cache=False, lengths=lengths
         )[0]
 
-    def stream(self) -> "Stream":
-        return Stream(self)
+    def start_decoding(self) -> "DecodeState":
+        return DecodeState(self)
+
+    read, stream = forward_packed, start_decoding
 
     def run(self, embeds: Tensor, **options: Any) -> Tensor:
         # The residual stream of a model trained in bf16 can outgrow fp16.
@@ -104,11 +109,13 @@ class LanguageModel(nn.Module):
         self.model.activation_checkpointing_enable({"use_reentrant": False})
 
 
-class Stream:
+class DecodeState:
     """Decoding state for rows that advance in step, so that none is ever padded."""
 
     def __init__(self, lm: LanguageModel) -> None:
-        layers: Any = [RoomyLayer(lm.attention_dtype) for _ in range(lm.config.num_hidden_layers)]
+        layers: Any = [
+            PreallocatedKVLayer(lm.attention_dtype) for _ in range(lm.config.num_hidden_layers)
+        ]
         self.lm, self.cache = lm, Cache(layers)
         self.slots: Tensor | None = None  # the cache's row for each of ours; None: the same
         self.held = 0  # the cache's rows, idle ones included
@@ -167,7 +174,7 @@ def load_language_model(
             # gradient passes through it again.
             module.support_avx512bf16_for_cpu = False
     if recipe.lora_rank and config.num_hidden_layers:
-        _attach_lora(model.base_model, recipe.lora_rank)
+        attach_lora(model, recipe.lora_rank)
     return LanguageModel(model, prompter, repo).eval()
 
 
@@ -176,7 +183,7 @@ def _first_layers(repo: Repo, layers: int | None) -> PreTrainedConfig:
     if config.model_type == "blip-2":  # as `merge` writes
         config = config.text_config
     kinds = getattr(config, "layer_types", None) or []
-    if type(config) not in AutoModelForCausalLM._model_mapping or not (
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not (
         hasattr(config, "rope_parameters") and set(kinds) <= {"full_attention", "sliding_attention"}
     ):
         raise UserError(
@@ -195,16 +202,14 @@ def _first_layers(repo: Repo, layers: int | None) -> PreTrainedConfig:
     return config
 
 
-def _attach_lora(model: nn.Module, rank: int) -> None:
-    """Wrap each linear layer. peft's own injection always imports bitsandbytes, which is slow."""
-    from peft.tuners import lora
+def attach_lora(model: nn.Module, rank: int) -> None:
+    """Wrap each linear layer but the output's, and freeze all else. LoRA is in float32."""
+    from peft import LoraConfig, inject_adapter_in_model
 
-    config = lora.LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank)
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.Linear):
-            kind: Any = lora.Linear if layer.weight.is_floating_point() else lora.Linear4bit
-            adapted = kind(layer, "default", config, r=rank, lora_alpha=config.lora_alpha)
-            adapted.lora_A.float()
-            adapted.lora_B.float()
-            adapted.cast_input_dtype_enabled = False  # autocast would only cast it back
-            model.set_submodule(name, adapted)
+    config = LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules="all-linear")
+    layer: Any
+    for layer in inject_adapter_in_model(config, model).modules():
+        if hasattr(layer, "lora_A"):
+            layer.lora_A.float()
+            layer.lora_B.float()
+            layer.cast_input_dtype_enabled = False  # autocast would only cast it back

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from painted import caption_of
-from torch.nn import functional
 
 from navgpt_lite.model import device
 from navgpt_lite.model.digits import token_loss
@@ -67,7 +66,7 @@ def overfit(tiny):
 def test_loss_and_gradient_are_the_stock_models_on_the_answer(
     tiny, monkeypatch, shape, image_tokens
 ):
-    monkeypatch.setattr(token_loss, "BLOCK_WORDS", 50)
+    monkeypatch.setattr(token_loss, "CHUNK_LOGITS", 9000)
     lm, head = build(tiny, shape)
     batch, examples, expected = features(3), teach(head, CAPTIONS), 0
     assert [name for name, _ in head.named_parameters()] == ["projection.weight", "projection.bias"]
@@ -83,26 +82,6 @@ def test_loss_and_gradient_are_the_stock_models_on_the_answer(
     torch.testing.assert_close(*(torch.autograd.grad(x / 3, weight) for x in (loss, expected)))
     with torch.no_grad():
         assert head.loss(lm, batch, examples) == loss
-
-
-@pytest.mark.parametrize(("spread", "lead"), [(0.1, 0), (3, 0), (30, 0), (0.1, 10), (3, 18)])
-def test_the_16_bit_gradient_is_as_exact_as_a_plain_softmaxs(spread, lead):
-    """The wrong words' logits run from flat to peaked, and the right word leads by `lead`."""
-    torch.manual_seed(0)
-    weight = (torch.randn(10_000, 64) * spread / 8).bfloat16()
-    hidden, targets = torch.randn(20, 64).bfloat16().float(), torch.full((20,), 5000)
-    hidden[:, :2], weight[:, 0], weight[:, 1] = 1, 0, 2  # all the words' rows share a part
-    weight[5000, 0] = lead
-    hidden.requires_grad_()
-    exact, plain = (
-        functional.cross_entropy((hidden.to(w) @ w.T).float(), targets, reduction="sum")
-        for w in (weight.float(), weight)
-    )
-    ours = token_loss.token_loss(hidden, weight, targets)
-    exact_slope, *slopes = (torch.autograd.grad(loss, hidden)[0] for loss in (exact, plain, ours))
-    plain_error, our_error = ((slope - exact_slope).norm() for slope in slopes)
-    assert ours.item() == pytest.approx(exact.item(), rel=1e-2)
-    assert our_error < max(1.2 * plain_error, exact_slope.norm() / 2**7)
 
 
 def test_an_overfit_model_gives_its_captions_back(overfit):

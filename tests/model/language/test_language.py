@@ -37,7 +37,7 @@ def test_packed_samples_read_as_they_would_alone_in_stock_transformers(tiny):
     stock = AutoModelForCausalLM.from_pretrained(tiny.vicuna, dtype=torch.float32).model
     embeds, lengths = noise(13, 64), [5, 1, 7]
     alone = [stock(inputs_embeds=part[None])[0][0] for part in embeds.split(lengths)]
-    torch.testing.assert_close(load(tiny.vicuna).read(embeds, lengths), torch.cat(alone))
+    torch.testing.assert_close(load(tiny.vicuna).forward_packed(embeds, lengths), torch.cat(alone))
 
 
 def test_a_sliding_window_holds_in_packed_samples_and_in_a_stream(copy):
@@ -50,10 +50,10 @@ def test_a_sliding_window_holds_in_packed_samples_and_in_a_stream(copy):
     stock.save_pretrained(copy)
     lm, embeds = load(copy), noise(14, 32)
     alone = stock.model(inputs_embeds=embeds[None, 6:])[0][0]
-    torch.testing.assert_close(lm.read(embeds, [6, 8])[6:], alone)
-    stream = lm.stream()
-    stream(embeds[None, 6:-1])
-    torch.testing.assert_close(stream(embeds[None, -1:])[0], alone[-1])
+    torch.testing.assert_close(lm.forward_packed(embeds, [6, 8])[6:], alone)
+    state = lm.start_decoding()
+    state(embeds[None, 6:-1])
+    torch.testing.assert_close(state(embeds[None, -1:])[0], alone[-1])
 
 
 @pytest.mark.parametrize("layers", [0, 1, None])
@@ -61,12 +61,12 @@ def test_a_stream_matches_one_reading_as_rows_drop_out(tiny, layers, monkeypatch
     monkeypatch.setattr("navgpt_lite.model.language.attention.SPARE_TOKENS", 2)
     lm, embeds = load(tiny.vicuna, lm_layers=layers, lora_rank=2), noise(3, 9, 64)
     assert len(lm.model.model.layers) == (2 if layers is None else layers)
-    stream = lm.stream()
-    stream(embeds[:, :5])
-    stream.keep(torch.tensor([0, 2]))
-    stream(embeds[[0, 2], 5:8])
-    stream.keep(torch.tensor([1]))
-    torch.testing.assert_close(stream(embeds[2:, 8:])[0], lm.read(embeds[2], [9])[-1])
+    state = lm.start_decoding()
+    state(embeds[:, :5])
+    state.keep(torch.tensor([0, 2]))
+    state(embeds[[0, 2], 5:8])
+    state.keep(torch.tensor([1]))
+    torch.testing.assert_close(state(embeds[2:, 8:])[0], lm.forward_packed(embeds[2], [9])[-1])
 
 
 def test_gradients_still_pass_through_four_bit_layers_after_decoding(tiny):
@@ -74,24 +74,30 @@ def test_gradients_still_pass_through_four_bit_layers_after_decoding(tiny):
 
     def gradient():
         embeds = noise(6, 64).requires_grad_()
-        lm.train().read(embeds, [6])[-1, 0].backward()
+        lm.train().forward_packed(embeds, [6])[-1, 0].backward()
         return embeds.grad
 
     before = gradient()
     with torch.no_grad():
-        lm.eval().stream()(noise(1, 6, 64))
+        lm.eval().start_decoding()(noise(1, 6, 64))
     assert before[0].abs().sum() > 0  # the first token reaches the last only through the layers
     torch.testing.assert_close(gradient(), before)
 
 
-def test_recomputing_activations_leaves_gradients_as_they_were(tiny):
-    lm, gradients = load(tiny.vicuna, four_bit=True, lora_rank=2).train(), []
-    for _ in range(2):
-        embeds = noise(9, 64).requires_grad_()
-        lm.read(embeds, [4, 5])[:, 0].sum().backward()
-        gradients.append(embeds.grad)
-        lm.checkpoint_activations()
-    torch.testing.assert_close(*gradients)
+def test_recomputing_activations_keeps_less_and_leaves_gradients_as_they_were(tiny):
+    lm = load(tiny.vicuna, four_bit=True, lora_rank=2).train()
+
+    def kept_bytes_and_gradient():
+        embeds, kept = noise(9, 64).requires_grad_(), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            hidden = lm.forward_packed(embeds, [4, 5])
+        return sum(x.nbytes for x in kept), torch.autograd.grad(hidden[:, 0].sum(), embeds)
+
+    whole, expected = kept_bytes_and_gradient()
+    lm.checkpoint_activations()
+    kept, gradient = kept_bytes_and_gradient()
+    assert kept < whole / 4
+    torch.testing.assert_close(gradient, expected)
 
 
 def test_vicuna_is_prompted_as_sentencepiece_would_encode_fastchats_format(tiny):
@@ -161,13 +167,16 @@ def test_folding_lora_changes_only_rounding_and_is_undone(tiny, dtype, four_bit,
     lm, embeds = load(tiny.vicuna, four_bit=four_bit, lora_rank=2), noise(1, 6, 64)
     lm = lm if four_bit else lm.to(dtype)
     with torch.no_grad():
-        untuned = lm.stream()(embeds)
+        untuned = lm.start_decoding()(embeds)
         for name, weight in lm.named_parameters():
             if "lora_B" in name:
                 weight.copy_(noise(*weight.shape) / 4)
-        tuned, before = lm.stream()(embeds), {k: w.clone() for k, w in lm.state_dict().items()}
+        tuned, before = (
+            lm.start_decoding()(embeds),
+            {k: w.clone() for k, w in lm.state_dict().items()},
+        )
         with folding_lora(lm):
             assert any("lora" in name for name in lm.state_dict()) != folded
-            error = (lm.stream()(embeds) - tuned).norm()
+            error = (lm.start_decoding()(embeds) - tuned).norm()
     assert error < 0.05 * (tuned - untuned).norm()
     torch.testing.assert_close(lm.state_dict(), before, rtol=0, atol=0)
