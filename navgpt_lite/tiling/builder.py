@@ -18,10 +18,11 @@ from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
 from navgpt_lite.tiling.captioned import captioned_rows
-from navgpt_lite.tiling.scenes import scene_rows, settle_tile
+from navgpt_lite.tiling.sampling import Sampling
+from navgpt_lite.tiling.scenes import infer_tile_spec, scene_rows
 from navgpt_lite.tiling.service import DEFAULT_TILES, MAX_TILES, service_rows
-from navgpt_lite.tiling.sources import csv_sources, mask_sources, surroundings, vector_sources
-from navgpt_lite.tiling.splits import Sampling
+from navgpt_lite.tiling.source import csv_sources, mask_sources
+from navgpt_lite.tiling.vectors import surroundings, vector_sources
 
 DEFAULT_RESOLUTION_M = 1.0
 MAX_CROPS = 1000
@@ -122,7 +123,7 @@ def build_dataset(
                 paths = [path for path in paths if path.suffix.lower() != ".csv"]
                 lines = read(paths, surroundings(files))
                 sources = vector_sources(files, lines, tile, assumed, complete)
-        tile = settle_tile(sources, tile, scale_given=resolution_m is not None)
+        tile = infer_tile_spec(sources, tile, scale_given=resolution_m is not None)
         rows = scene_rows(sources, tile, sampling)
     counts = write_dataset(out, tile, rows)
     if split is None and len(counts) < 3:

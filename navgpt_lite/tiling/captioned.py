@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,10 @@ from navgpt_lite.roads.captions import parse_caption
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
-from navgpt_lite.tiling.blocks import Source
-from navgpt_lite.tiling.scenes import settle_tile
-from navgpt_lite.tiling.splits import Sampling, balance, deal
+from navgpt_lite.tiling.sampling import Sampling, assign_splits
+from navgpt_lite.tiling.scenes import infer_tile_spec
+from navgpt_lite.tiling.source import Source
+from navgpt_lite.tiling.windows import make_windows
 from navgpt_lite.tiling.workers import run_jobs
 
 MAX_CAPTION_CHARACTERS = 100_000
@@ -44,17 +46,15 @@ def captioned_rows(
     captions = read_captions(path)
     files = _find_images(list(captions), images, path)
     ids = list(files)
-    if sampling.empty_share is not None:
-        has_road = np.array([captions[name].has_road for name in ids])
-        rng = np.random.default_rng(sampling.seed)
-        ids = [ids[i] for i in sorted(balance(has_road, len(ids), sampling.empty_share, rng))]
     with open_raster(files[ids[0]]) as first:
         tile = TileSpec(size_px or first.width, None, bands)
-    tile = settle_tile([Source(files[name], []) for name in ids], tile, scale_given=False)
-    jobs = [(name, files[name], captions[name], tile) for name in ids]
-    splits = deal(np.array([captions[name].has_road for name in ids]), sampling)
+    tile = infer_tile_spec([Source(files[name], []) for name in ids], tile, scale_given=False)
+    windows = make_windows(np.outer(range(len(ids)), (tile.size_px, 0)), tile.size_px)
+    windows["scene"], windows["has_road"] = range(len(ids)), [captions[n].has_road for n in ids]
+    splits = assign_splits(windows, tile.size_px, replace(sampling, max_empty_share=1))
+    jobs = [(name, files[name], captions[name], tile) for name in compress(ids, splits)]
     rows = track(run_jobs(_make_tile, jobs), "Reading tiles", len(jobs))
-    return replace(tile, resolution_m=resolution_m), zip(splits, rows, strict=True)
+    return replace(tile, resolution_m=resolution_m), zip(filter(None, splits), rows, strict=True)
 
 
 def read_captions(path: Path) -> dict[str, Sample]:

@@ -1,4 +1,4 @@
-"""From labelled scenes to a dataset's rows: survey every block, choose places, cut them."""
+"""From labelled scenes to a dataset's rows: survey every block, choose windows, cut them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,12 +14,13 @@ from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.road_files.coverage import runs_across
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
-from navgpt_lite.tiling.blocks import Block, Source, close_files, cut, make_blocks, survey
-from navgpt_lite.tiling.splits import MIN_LABELLED_TILES, Sampling, choose_tiles
+from navgpt_lite.tiling.block import Block, close_files, cut, make_blocks, survey
+from navgpt_lite.tiling.sampling import MIN_LABELLED_TILES, Sampling, assign_splits
+from navgpt_lite.tiling.source import Source
 from navgpt_lite.tiling.workers import run_jobs
 
 
-def settle_tile(sources: list[Source], tile: TileSpec, scale_given: bool) -> TileSpec:
+def infer_tile_spec(sources: list[Source], tile: TileSpec, scale_given: bool) -> TileSpec:
     """Complete `tile` with what only the images can tell: their value range, and any scale."""
     ranges, georeferenced = [], False
     for source in sources:
@@ -41,26 +42,24 @@ def scene_rows(
     sources: list[Source], tile: TileSpec, sampling: Sampling
 ) -> Iterator[tuple[str, Row]]:
     """Yield each tile with the name of its split."""
-    blocks, scenes, frames, crossed = _all_blocks(sources, tile)
+    blocks, (scenes, frames, crossed) = _all_blocks(sources, tile)
     try:
-        jobs = [
-            (block, sampling.surveyed_crops, (sampling.seed, i)) for i, block in enumerate(blocks)
-        ]
+        crops = sampling.surveyed_crops
+        jobs = [(block, crops, (sampling.seed, i)) for i, block in enumerate(blocks)]
         surveys = list(track(run_jobs(survey, jobs), "Reading labels", len(jobs)))
         close_files()
-        places = np.concatenate([places for _, places in surveys])
-        owners = np.repeat(np.arange(len(blocks)), [len(places) for _, places in surveys])
+        windows = np.concatenate([windows for _, windows in surveys])
+        owners = np.repeat(np.arange(len(blocks)), [len(windows) for _, windows in surveys])
         needs_roads = sampling.split in (None, "train")
-        usable = _usable(places, crossed[owners], sources, tile, needs_roads)
-        places, owners = places[usable], owners[usable]
-        splits = np.full(len(places), "", object)
-        for name, chosen in choose_tiles(
-            places, scenes[owners], frames[owners], tile.size_px, sampling
-        ).items():
-            splits[chosen] = name
+        usable = _usable(windows, crossed[owners] > 0, sources, tile, needs_roads)
+        windows, owners = windows[usable], owners[usable]
+        windows["scene"] = scenes[owners]
+        spacing = 2 * np.ptp(windows["corners"])  # sets the frames apart
+        windows["corners"] += (frames[owners] * spacing)[:, None, None]
+        splits = assign_splits(windows, tile.size_px, sampling)
         kept = np.flatnonzero(splits != "")
         groups = np.split(kept, np.flatnonzero(np.diff(owners[kept])) + 1)
-        cuts = [(blocks[owners[g[0]]], surveys[owners[g[0]]][0], places[g]) for g in groups]
+        cuts = [(blocks[owners[g[0]]], surveys[owners[g[0]]][0], windows[g]) for g in groups]
         made = track(run_jobs(cut, cuts), "Cutting tiles", len(cuts))
         for group, rows in zip(groups, made, strict=True):
             yield from zip(splits[group], rows, strict=True)
@@ -68,9 +67,7 @@ def scene_rows(
         close_files()
 
 
-def _all_blocks(
-    sources: list[Source], tile: TileSpec
-) -> tuple[list[Block], NDArray, NDArray, NDArray]:
+def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDArray]:
     """Return the blocks, and for each: its image, its frame, and whether labels cross the image."""
     blocks, numbers = [], []
     stems = Counter(source.image.stem for source in sources)
@@ -80,19 +77,17 @@ def _all_blocks(
             made = make_blocks(source, stem if stems[stem] == 1 else f"{stem}~{index}", scene)
             # An image that is placed nowhere has its ground to itself.
             frame = 0 if scene.crs else 2 + index if scene.raster.transform.is_identity else 1
+        crossed = runs_across(source.coverage, scene.width, scene.height)
         blocks += made
-        numbers += [(index, frame, runs_across(source.coverage, scene.width, scene.height))] * len(
-            made
-        )
-    scenes, frames, crossed = np.transpose(numbers)
-    return blocks, scenes, frames, crossed > 0
+        numbers += [(index, frame, crossed)] * len(made)
+    return blocks, np.transpose(numbers)
 
 
 def _usable(
-    places: NDArray, crossed: NDArray, sources: list[Source], tile: TileSpec, needs_roads: bool
+    windows: NDArray, crossed: NDArray, sources: list[Source], tile: TileSpec, needs_roads: bool
 ) -> NDArray[np.bool_]:
-    """Return which places show ground that is labelled, and say how much is not."""
-    grid, valid, has_road = places["on_grid"], places["valid"], places["has_road"]
+    """Return which windows show ground that is labelled, and say how much is not."""
+    grid, valid, has_road = windows["on_grid"], windows["valid"], windows["has_road"]
     names = listed(source.image for source in sources)
     if not valid.any():
         scale = f" at {tile.resolution_m:g} m" if tile.resolution_m else ""
@@ -105,7 +100,7 @@ def _usable(
             f"the labels put no road on any tile of {names}, no-data aside, so there is nothing "
             "to learn. Check them, and that a mask does not declare its roads as no-data."
         )
-    usable = valid & places["labelled"]
+    usable = valid & windows["labelled"]
     # A lone road across an image has no hull to speak of, yet its author saw what lies beside it.
     beside = valid & has_road & crossed & ~usable
     if (usable & grid & has_road).sum() < MIN_LABELLED_TILES and beside.any():

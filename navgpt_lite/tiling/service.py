@@ -20,12 +20,13 @@ from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.geo.tile_server import WORLD_M, XYZ_PX, Piece, TileServer, assemble
 from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import from_shapely, to_shapely
-from navgpt_lite.roads.road import Lines, Road
+from navgpt_lite.roads.road import Lines
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
-from navgpt_lite.tiling.splits import MIN_LABELLED_TILES, Sampling, balance, deal
+from navgpt_lite.tiling.sampling import MIN_LABELLED_TILES, Sampling, assign_splits, balance
 from navgpt_lite.tiling.tile_labels import MIN_VALID_SHARE, is_labelled, on_valid_ground, tile_roads
+from navgpt_lite.tiling.windows import make_windows
 from navgpt_lite.tiling.workers import run_jobs
 
 WEB_MERCATOR = CRS.from_epsg(3857)
@@ -53,10 +54,8 @@ def service_rows(
         raise UserError("the road files hold no roads, so there is nowhere to query.")
     lines = np.concatenate([lines for lines, _ in located])
     zoom, resolution_m = _choose_zoom(lines, tile)
-    to_map = Affine.translation(-WORLD_M / 2, WORLD_M / 2) @ Affine.scale(
-        WORLD_M / (XYZ_PX << zoom)
-    )
-    to_map @= Affine.scale(1, -1)
+    pixel = WORLD_M / (XYZ_PX << zoom)
+    to_map = Affine(pixel, 0, -WORLD_M / 2, 0, -pixel, WORLD_M / 2)
 
     def to_pixels(points: NDArray) -> NDArray:
         return apply(~to_map, reproject(points, LONLAT, WEB_MERCATOR))
@@ -66,9 +65,8 @@ def service_rows(
     coverage = None if complete else shapely.union_all(areas)
     corners = _choose_corners(tree, coverage, size, sampling, max_tiles).tolist()
     log.info(f"{len(corners):,} tiles at zoom {zoom}, {resolution_m:.3g} m a pixel.")
-    if (
-        requests := len(corners) * len(server.pieces(zoom, XYZ_PX - 1, XYZ_PX - 1, size))
-    ) > MAX_REQUESTS:
+    requests = len(corners) * len(server.pieces(zoom, XYZ_PX - 1, XYZ_PX - 1, size))
+    if requests > MAX_REQUESTS:
         raise UserError(
             f"{len(corners):,} tiles of {size} px take up to {requests:,} requests, and the limit "
             f"is {MAX_REQUESTS:,}. Lower --max-tiles or --tile-size."
@@ -81,10 +79,12 @@ def service_rows(
         if all(piece.file.exists() for piece in group):
             near = tree.query(shapely.box(x, y, x + size, y + size), "intersects")
             jobs.append((group, from_shapely(tree.geometries[near]), x, y, size, to_map))
-    splits = deal(np.array([bool(job[1]) for job in jobs], bool), sampling)
+    windows = make_windows(np.array([job[2:4] for job in jobs]).reshape(-1, 2), size)
+    windows["has_road"] = [bool(job[1]) for job in jobs]
+    splits = assign_splits(windows, size, sampling)
     rows = zip(splits, track(run_jobs(_make_tile, jobs), "Cutting tiles", len(jobs)), strict=True)
     tile = replace(tile, resolution_m=resolution_m, bands=None)
-    return tile, ((split, row) for split, row in rows if row)
+    return tile, ((split, row) for split, row in rows if split and row)
 
 
 def _in_lonlat(file: RoadFile, assumed: CRS | None) -> tuple[NDArray, shapely.Geometry]:
@@ -139,7 +139,7 @@ def _choose_corners(
     if (usable & has_road).sum() < MIN_LABELLED_TILES and (has_road & ~usable).any():
         log.warning("The roads enclose little, so every tile with a road is used.")
         usable |= has_road
-    chosen = balance(has_road[usable], limit, sampling.empty_share, rng)
+    chosen = balance(has_road[usable], limit, sampling, rng)
     return corners[usable][np.sort(chosen)]
 
 
@@ -151,8 +151,6 @@ def _make_tile(
     if valid.mean() < MIN_VALID_SHARE:
         return None
     labels = tile_roads(on_valid_ground(roads, valid, (x, y)), x, y, 0, size)
-    row = make_row(
-        f"{x // size}_{y // size}", pixels, Sample([Road(line) for line in labels]), "service"
-    )
+    row = make_row(f"{x // size}_{y // size}", pixels, Sample(labels), "service")
     transform = to_map @ Affine.translation(x, y)
     return row | {"x": x, "y": y, "crs": WEB_MERCATOR.to_string(), "transform": transform[:6]}

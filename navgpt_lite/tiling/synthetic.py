@@ -11,10 +11,10 @@ from navgpt_lite.dataset.writer import Row, check_replaceable, write_dataset
 from navgpt_lite.files import replacing
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import track
-from navgpt_lite.tiling.blocks import Source
 from navgpt_lite.tiling.landscape import synthetic_scene
+from navgpt_lite.tiling.sampling import Sampling
 from navgpt_lite.tiling.scenes import scene_rows
-from navgpt_lite.tiling.splits import Sampling
+from navgpt_lite.tiling.source import Source
 from navgpt_lite.tiling.workers import run_jobs
 
 TILE = TileSpec(size_px=224, resolution_m=1.0)

@@ -30,9 +30,9 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.geo.projection import apply
 from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.roads.road import lines_of
-from navgpt_lite.tiling import blocks as tiling
+from navgpt_lite.tiling import block as tiling
 from navgpt_lite.tiling.builder import build_dataset
-from navgpt_lite.tiling.tile_labels import tile_roads, turn, turn_pixels
+from navgpt_lite.tiling.tile_labels import dihedral, dihedral_pixels, tile_roads
 
 
 @pytest.fixture
@@ -86,8 +86,8 @@ def test_labels_and_places_follow_the_pixels_through_crops_and_turns(build):
 @pytest.mark.parametrize("symmetry", range(8))
 def test_a_turn_moves_points_as_it_moves_pixels(symmetry):
     pixels = np.arange(25).reshape(5, 5)
-    x, y = turn(symmetry, 5) @ (1.5, 0.5)
-    assert turn_pixels(pixels, symmetry)[int(y), int(x)] == pixels[0, 1]
+    x, y = dihedral(symmetry, 5) @ (1.5, 0.5)
+    assert dihedral_pixels(pixels, symmetry)[int(y), int(x)] == pixels[0, 1]
 
 
 def test_slivers_are_dropped_and_bridges_are_not_junctions():
@@ -95,7 +95,7 @@ def test_slivers_are_dropped_and_bridges_are_not_junctions():
         [[(-1, 2), (2, -1)], [(0, 30), (64, 30)], [(20, 0), (20, 64)]], float
     )
     roads = tile_roads([sliver, across, down], 0, 0, 0, 64)
-    assert [road.tolist() for road in roads] == [[[20, 0], [20, 63]], [[0, 30], [63, 30]]]
+    assert [road.line.tolist() for road in roads] == [[[20, 0], [20, 63]], [[0, 30], [63, 30]]]
 
 
 @pytest.mark.parametrize("seed", range(3))

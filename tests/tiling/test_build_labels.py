@@ -33,7 +33,7 @@ from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND
 from navgpt_lite.roads.geometry import to_shapely
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.tiling.builder import build_dataset
-from navgpt_lite.tiling.sources import vector_sources
+from navgpt_lite.tiling.vectors import vector_sources
 
 ONE_ROAD = "Found 1 road. Image coordinates are as follows: [[(19, 14), (63, 27)]]"
 

@@ -89,7 +89,7 @@ def test_tiles_of_any_size_show_their_roads(build, server, kind, size):
 
 
 def test_a_share_of_empty_tiles_is_taken_and_ids_are_column_and_row(build, server):
-    captions = captions_of(build(tile_size=256, empty_share=0.4, max_tiles=10, split=None))
+    captions = captions_of(build(tile_size=256, empty_share=0.4, max_tiles=10))
     assert (len(captions), list(captions.values()).count(NO_ROADS)) == (10, 4)
     assert set(server.requests) == {f"/17/{n.replace('_', '/')}?key={KEY}" for n in captions}
 

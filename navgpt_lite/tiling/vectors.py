@@ -1,4 +1,4 @@
-"""Giving each image its labels: a mask, or roads in the scene's pixels."""
+"""Placing the roads of vector files on images, with the ground that they label."""
 
 from pathlib import Path
 
@@ -7,19 +7,16 @@ import shapely
 from rasterio.crs import CRS
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.geo.pairing import SPACENET_CHIP, listed, pair_by_name, pairing_key
-from navgpt_lite.geo.projection import LONLAT, apply, on_earth, reproject_box
-from navgpt_lite.geo.raster import open_raster
+from navgpt_lite.geo.pairing import SPACENET_CHIP, pair_by_name
+from navgpt_lite.geo.projection import apply, on_earth
 from navgpt_lite.geo.scene import Scene, open_scene
 from navgpt_lite.road_files.coverage import runs_across
-from navgpt_lite.road_files.road_file import RoadFile, read_pixel_csv
+from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import Box, from_shapely, to_shapely
 from navgpt_lite.roads.road import Lines
 from navgpt_lite.roads.tile import TileSpec
-from navgpt_lite.terminal import log
-from navgpt_lite.tiling.blocks import Source
+from navgpt_lite.tiling.source import Source, all_paired, extent, lonlat_bounds
 
-SPACENET_MUL_SIZE, SPACENET_MUL_STEP = (325, 325), 4  # its CSV counts the sharper bands' pixels
 SURROUNDINGS_DEGREES = 0.1  # roads this far around the imagery show that it is labelled
 OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
 CHIP_TILES = 2  # along a side; in a smaller image, a hull seldom holds a whole tile
@@ -27,63 +24,9 @@ MIN_PIXEL_EXTENT = 4  # roads that span less are in degrees, not pixels
 DECIMALS = 4  # of a pixel: far above the noise of reprojection, so shared vertices stay shared
 
 
-def mask_sources(images: list[Path], masks: list[Path], crs: CRS | None) -> list[Source]:
-    """Pair images with masks by name, or else by lying on the same ground."""
-    pairs = {images[0]: masks[0]} if len(images) == len(masks) == 1 else pair_by_name(images, masks)
-    if unnamed := [image for image in images if image not in pairs]:
-        spare = {_place(mask): mask for mask in sorted(set(masks) - set(pairs.values()))}
-        pairs |= {image: spare[at] for image in unnamed if (at := _place(image)) and at in spare}
-    for image, mask in pairs.items():
-        with open_raster(image) as picture, open_raster(mask) as labels:
-            if picture.shape != labels.shape:
-                raise UserError(
-                    f"the mask {mask} is {labels.width} x {labels.height} px, but its image "
-                    f"{image} is {picture.width} x {picture.height}. Export both on one grid."
-                )
-            shift = ~picture.transform @ labels.transform
-            if picture.crs and labels.crs and not shift.almost_equals(shift.identity(), 0.5):
-                raise UserError(
-                    f"the mask {mask} covers {_extent(labels.bounds)}, but its image {image} "
-                    f"covers {_extent(picture.bounds)}. Export both on one grid."
-                )
-    sources = [Source(image, pairs[image], crs=crs) for image in images if image in pairs]
-    return _all_paired(sources, images, masks)
-
-
-def csv_sources(
-    images: list[Path], tables: list[Path], tile: TileSpec, crs: CRS | None
-) -> list[Source]:
-    named: dict[str, Lines] = {}
-    for table in tables:
-        for name, rows in read_pixel_csv(table).items():
-            named.setdefault(pairing_key(name), []).extend(rows)
-    if spare := sorted(set(named) - {pairing_key(image.stem) for image in images}):
-        log.warning(f"The CSV also has rows for images that were not given: {listed(spare)}")
-    sources = []
-    for image in images:
-        if (roads := named.get(pairing_key(image.stem))) is not None:
-            with open_scene(image, tile, crs) as scene:
-                roads = _in_own_pixels(roads, scene)
-                sources.append(
-                    Source(image, [apply(~scene.scale, road) for road in roads], crs=crs)
-                )
-    return _all_paired(sources, images, tables)
-
-
-def _in_own_pixels(roads: Lines, scene: Scene) -> Lines:
-    if scene.source_size == SPACENET_MUL_SIZE and SPACENET_CHIP.search(Path(scene.name).stem):
-        roads = [road / SPACENET_MUL_STEP for road in roads]
-    if any((road > np.add(scene.source_size, 1)).any() for road in roads):
-        raise UserError(
-            f"the CSV's roads run beyond the {scene.source_size} pixels of {scene.name}, so they "
-            "were drawn on an image of another size. Give that image, or roads as GeoJSON."
-        )
-    return roads
-
-
 def surroundings(images: list[Path]) -> Box | None:
     """Return a generous box of longitude and latitude around images that all declare a CRS."""
-    places = [_place(image) for image in images]
+    places = [lonlat_bounds(image) for image in images]
     known = [place for place in places if place]
     if len(known) < len(places):
         return None
@@ -123,7 +66,7 @@ def vector_sources(
                 sources.append(Source(image, roads, None if whole else coverage, scene.crs))
     if missed and not any(source.labels for source in sources):
         raise missed
-    return _all_paired(sources, images, paths)
+    return all_paired(sources, images, paths)
 
 
 class _Located:
@@ -192,34 +135,6 @@ def _no_overlap(roads: _Located, scene: Scene) -> UserError:
         advice += " The image file declares no CRS; name it with --crs."
     return UserError(
         f"none of the {len(roads.file.roads):,} roads in {roads.file.path} touches {scene.name}.\n"
-        f"  roads: {_extent(lines.bounds)}    image: {_extent(outline.bounds)}    ({unit})\n"
+        f"  roads: {extent(lines.bounds)}    image: {extent(outline.bounds)}    ({unit})\n"
         f"  {advice}"
     )
-
-
-def _extent(bounds: tuple[float, ...]) -> str:
-    left, bottom, right, top = bounds
-    if np.isnan(left):
-        return "beyond the reach of this CRS"
-    return f"x {left:.9g} to {right:.9g}, y {bottom:.9g} to {top:.9g}"
-
-
-def _place(path: Path) -> tuple[float, ...] | None:
-    with open_raster(path) as raster:
-        box = on_earth(raster.crs) and reproject_box(raster.bounds, raster.crs, LONLAT)
-    return tuple(np.round(box, 6)) if box else None
-
-
-def _all_paired(sources: list[Source], images: list[Path], labels: list[Path]) -> list[Source]:
-    """Report the images without labels, which are left out and never taught as empty."""
-    paired = {source.image for source in sources}
-    unpaired = [image for image in images if image not in paired]
-    if not sources:
-        raise UserError(
-            f"no image pairs with any labels, by name or by location.\n  images: {listed(images)}"
-            f"\n  labels: {listed(labels) or 'none'}\n"
-            "  Name them alike, as 12_sat.jpg and 12_mask.png."
-        )
-    if unpaired:
-        log.warning(f"Left out {len(unpaired):,} unpaired, with no labels: {listed(unpaired)}")
-    return sources

@@ -1,6 +1,6 @@
 """Cutting scenes into labelled tiles, a block at a time.
 
-`survey` finds a block's roads and every place where a tile could be cut. Once places have been
+`survey` finds a block's roads and every window where a tile could be cut. Once windows have been
 chosen among all blocks, `cut` makes the tiles. Both run in worker processes.
 """
 
@@ -18,50 +18,20 @@ from rasterio.io import DatasetReader
 from navgpt_lite.dataset.writer import Row, make_row
 from navgpt_lite.geo.masks import read_labels
 from navgpt_lite.geo.nodata import Mask
-from navgpt_lite.geo.projection import LONLAT, apply
+from navgpt_lite.geo.projection import LONLAT, apply, reproject
 from navgpt_lite.geo.raster import open_raster
 from navgpt_lite.geo.scene import Box, Scene, open_scene
 from navgpt_lite.roads import geometry
-from navgpt_lite.roads.road import Lines, Road
+from navgpt_lite.roads.road import Lines
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.tile import TileSpec
-from navgpt_lite.tiling.splits import SPARE_CROPS
-from navgpt_lite.tiling.tile_labels import (
-    MIN_VALID_SHARE,
-    SLIVER_PX,
-    SYMMETRIES,
-    is_labelled,
-    on_valid_ground,
-    tile_roads,
-    turn,
-    turn_pixels,
-)
+from navgpt_lite.tiling import tile_labels
+from navgpt_lite.tiling.source import Source
+from navgpt_lite.tiling.windows import candidate_windows
 
 BLOCK_PX = 2048
 MASK_MARGIN_PX = 64  # traced beyond a block, so that its edges are right
-PLACE = np.dtype(
-    [
-        ("x", int),
-        ("y", int),
-        ("symmetry", int),
-        ("on_grid", bool),  # False: a random crop
-        ("valid", bool),
-        ("labelled", bool),
-        ("has_road", bool),
-        ("corners", float, (4, 2)),  # longitude and latitude, or the file's own coordinates
-    ]
-)
-
-
-@dataclass(frozen=True)
-class Source:
-    """An image and its labels: a mask file, or roads in scene pixels."""
-
-    image: Path
-    labels: Path | Lines
-    coverage: shapely.Geometry | None = None  # the labelled ground; None: all of it
-    crs: CRS | None = None  # for a file that declares none
 
 
 @dataclass(frozen=True)
@@ -100,51 +70,49 @@ def make_blocks(source: Source, name: str, scene: Scene) -> list[Block]:
 
 
 def survey(block: Block, crops: float, seed: tuple[int, int]) -> tuple[Lines, NDArray]:
-    """Return a block's roads and places: its grid, and `crops` random ones a tile of area."""
+    """Return a block's roads and windows: its grid, and `crops` random ones a tile of area."""
     scene, size = _open_scene(block.source.image, block.tile, block.source.crs), block.tile.size_px
     left, top, right, bottom = block.reach
     _, valid = scene.read(left, top, right - left, bottom - top)
     roads, labelled = _block_labels(block, scene)
     valid &= labelled
-    roads = on_valid_ground(roads, valid, (left, top))
+    roads = tile_labels.on_valid_ground(roads, valid, (left, top))
 
-    places = _draw_places(block, scene, crops, np.random.default_rng(seed))
-    x, y = places["x"], places["y"]
-    places["valid"] = _window_means(valid, x - left, y - top, size) >= MIN_VALID_SHARE
+    windows = candidate_windows(block.box, scene, crops, np.random.default_rng(seed))
+    x, y = windows["x"], windows["y"]
+    windows["valid"] = _window_means(valid, x - left, y - top, size) >= tile_labels.MIN_VALID_SHARE
     boxes = shapely.box(x, y, x + size, y + size)
-    places["labelled"] = is_labelled(boxes, block.source.coverage)
-    inner = shapely.box(x + SLIVER_PX, y + SLIVER_PX, x + size - SLIVER_PX, y + size - SLIVER_PX)
+    windows["labelled"] = tile_labels.is_labelled(boxes, block.source.coverage)
+    inner = shapely.buffer(boxes, -tile_labels.SLIVER_PX)
     tree = shapely.STRtree(geometry.to_shapely(roads))
-    places["has_road"][tree.query(inner, "intersects")[0]] = True
-    for i in np.setdiff1d(tree.query(boxes, "intersects")[0], np.flatnonzero(places["has_road"])):
+    windows["has_road"][tree.query(inner, "intersects")[0]] = True
+    for i in np.setdiff1d(tree.query(boxes, "intersects")[0], np.flatnonzero(windows["has_road"])):
         near = [roads[j] for j in tree.query(boxes[i])]
-        places["has_road"][i] = bool(tile_roads(near, x[i], y[i], 0, size))
+        windows["has_road"][i] = bool(tile_labels.tile_roads(near, x[i], y[i], 0, size))
 
-    # Half a pixel inside, so that neighbours do not count as overlapping.
-    square = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (size - 1) + 0.5
-    corners = (np.column_stack([x, y])[:, None] + square).reshape(-1, 2)
-    ground = scene.to_map(corners, LONLAT) if scene.crs else apply(scene.transform, corners)
-    places["corners"] = ground.reshape(-1, 4, 2)
-    return roads, places
+    ground = apply(scene.transform, windows["corners"]).reshape(-1, 2)
+    ground = reproject(ground, scene.crs, LONLAT) if scene.crs else ground
+    windows["corners"] = ground.reshape(-1, 4, 2)
+    return roads, windows
 
 
-def cut(block: Block, roads: Lines, places: NDArray) -> list[Row]:
-    """Return the tile at each of a block's places."""
+def cut(block: Block, roads: Lines, windows: NDArray) -> list[Row]:
+    """Return the tile at each of a block's windows."""
     scene, size = _open_scene(block.source.image, block.tile, block.source.crs), block.tile.size_px
     left, top, right, bottom = block.reach
     pixels, _ = scene.read(left, top, right - left, bottom - top)
     tree = shapely.STRtree(geometry.to_shapely(roads))
     whole = max(scene.width, scene.height) <= size
     rows = []
-    for x, y, symmetry in places[["x", "y", "symmetry"]].tolist():
+    for x, y, symmetry in windows[["x", "y", "symmetry"]].tolist():
         near = [roads[i] for i in tree.query(shapely.box(x, y, x + size, y + size))]
-        labels = tile_roads(near, x, y, symmetry, size)
-        image = turn_pixels(pixels[y - top :, x - left :][:size, :size], symmetry)
+        labels = tile_labels.tile_roads(near, x, y, symmetry, size)
+        image = tile_labels.dihedral_pixels(pixels[y - top :, x - left :][:size, :size], symmetry)
         name = block.name + ("" if whole else f"_{x}_{y}") + (f"_t{symmetry}" if symmetry else "")
-        row = make_row(
-            name, image, Sample([Road(line) for line in labels]), block.source.image.name
+        row = make_row(name, image, Sample(labels), block.source.image.name)
+        to_ground = (
+            scene.transform @ Affine.translation(x, y) @ ~tile_labels.dihedral(symmetry, size)
         )
-        to_ground = scene.transform @ Affine.translation(x, y) @ ~turn(symmetry, size)
         crs = scene.crs.to_string() if scene.crs else None
         rows.append(row | {"x": x, "y": y, "crs": crs, "transform": to_ground[:6]})
     return rows
@@ -178,24 +146,6 @@ def _block_labels(block: Block, scene: Scene) -> tuple[Lines, Mask]:
     known = known[top - y0 : bottom - y0, left - x0 : right - x0]
     labelled[: known.shape[0], : known.shape[1]] = known
     return [np.add(road, (x0, y0)) for road in mask_to_roads(mask)], labelled
-
-
-def _draw_places(block: Block, scene: Scene, crops: float, rng: np.random.Generator) -> NDArray:
-    left, top, right, bottom = block.box
-    size = block.tile.size_px
-    grid = np.mgrid[top:bottom:size, left:right:size].reshape(2, -1).T[:, ::-1]
-    corners = (max(scene.width - size, 0) + 1) * (max(scene.height - size, 0) + 1)
-    tiles = scene.width * scene.height / size**2 * (right - left) * (bottom - top) / corners
-    count = round(crops * tiles)
-    # Some crops lie on the grid: between held-out tiles of a small scene, no other would fit.
-    aligned = np.linspace(0, len(grid), count // SPARE_CROPS, endpoint=False, dtype=int)
-    anywhere = rng.integers((left, top), (right, bottom), (count - len(aligned), 2))
-    places = np.zeros(len(grid) + count, PLACE)
-    places["x"], places["y"] = np.concatenate([grid, grid[aligned], anywhere]).T
-    places["on_grid"][: len(grid)] = True
-    # In rotation, so that one place is not turned the same way twice.
-    places["symmetry"][len(grid) :] = (rng.integers(SYMMETRIES) + np.arange(count)) % SYMMETRIES
-    return places
 
 
 def _window_means(mask: Mask, x: NDArray, y: NDArray, size: int) -> NDArray[np.float64]:
