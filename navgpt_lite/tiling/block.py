@@ -17,7 +17,7 @@ from rasterio.io import DatasetReader
 
 from navgpt_lite.dataset.writer import Row, make_row
 from navgpt_lite.geo.masks import read_labels
-from navgpt_lite.geo.nodata import Mask
+from navgpt_lite.geo.nodata import Mask, on_valid_ground
 from navgpt_lite.geo.projection import LONLAT, apply, reproject
 from navgpt_lite.geo.raster import open_raster
 from navgpt_lite.geo.scene import Box, Scene, open_scene
@@ -28,6 +28,7 @@ from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.tiling import tile_labels
 from navgpt_lite.tiling.source import Source
+from navgpt_lite.tiling.tile_labels import dihedral, dihedral_pixels
 from navgpt_lite.tiling.windows import candidate_windows
 
 BLOCK_PX = 2048
@@ -76,7 +77,7 @@ def survey(block: Block, crops: float, seed: tuple[int, int]) -> tuple[Lines, ND
     _, valid = scene.read(left, top, right - left, bottom - top)
     roads, labelled = _block_labels(block, scene)
     valid &= labelled
-    roads = tile_labels.on_valid_ground(roads, valid, (left, top))
+    roads = on_valid_ground(roads, valid, (left, top))
 
     windows = candidate_windows(block.box, scene, crops, np.random.default_rng(seed))
     x, y = windows["x"], windows["y"]
@@ -107,12 +108,10 @@ def cut(block: Block, roads: Lines, windows: NDArray) -> list[Row]:
     for x, y, symmetry in windows[["x", "y", "symmetry"]].tolist():
         near = [roads[i] for i in tree.query(shapely.box(x, y, x + size, y + size))]
         labels = tile_labels.tile_roads(near, x, y, symmetry, size)
-        image = tile_labels.dihedral_pixels(pixels[y - top :, x - left :][:size, :size], symmetry)
+        image = dihedral_pixels(pixels[y - top :, x - left :][:size, :size], symmetry)
         name = block.name + ("" if whole else f"_{x}_{y}") + (f"_t{symmetry}" if symmetry else "")
         row = make_row(name, image, Sample(labels), block.source.image.name)
-        to_ground = (
-            scene.transform @ Affine.translation(x, y) @ ~tile_labels.dihedral(symmetry, size)
-        )
+        to_ground = scene.transform @ Affine.translation(x, y) @ ~dihedral(symmetry, size)
         crs = scene.crs.to_string() if scene.crs else None
         rows.append(row | {"x": x, "y": y, "crs": crs, "transform": to_ground[:6]})
     return rows

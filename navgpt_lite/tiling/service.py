@@ -15,6 +15,7 @@ from rasterio.crs import CRS
 
 from navgpt_lite.dataset.writer import Row, make_row
 from navgpt_lite.errors import UserError
+from navgpt_lite.geo.nodata import on_valid_ground
 from navgpt_lite.geo.projection import LONLAT, apply, reproject
 from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.geo.tile_server import WORLD_M, XYZ_PX, Piece, TileServer, assemble
@@ -25,7 +26,7 @@ from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
 from navgpt_lite.tiling.sampling import MIN_LABELLED_TILES, Sampling, assign_splits, balance
-from navgpt_lite.tiling.tile_labels import MIN_VALID_SHARE, is_labelled, on_valid_ground, tile_roads
+from navgpt_lite.tiling.tile_labels import MIN_VALID_SHARE, is_labelled, tile_roads
 from navgpt_lite.tiling.windows import make_windows
 from navgpt_lite.tiling.workers import run_jobs
 

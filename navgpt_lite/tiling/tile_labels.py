@@ -41,27 +41,6 @@ def tile_roads(roads: Lines, x: int, y: int, symmetry: int, size_px: int) -> Roa
     return [Road(line) for line in geometry.canonical(kept, size_px)]
 
 
-def on_valid_ground(roads: Lines, valid: Mask, origin: tuple[int, int]) -> Lines:
-    """Return the stretches of road on the valid pixels of a window."""
-    x, y = origin
-    roads = geometry.clip(roads, (x, y, x + valid.shape[1], y + valid.shape[0]))
-    if valid.all():
-        return roads
-    kept = []
-    last = np.array(valid.shape[::-1]) - 1
-    dense = geometry.from_shapely(shapely.segmentize(geometry.to_shapely(roads), 1))
-    for road, points in zip(roads, dense, strict=True):
-        columns, rows = (points - origin).astype(int).clip(0, last).T
-        gaps = np.flatnonzero(~valid[rows, columns])
-        if not len(gaps):
-            kept.append(road)
-            continue
-        starts, stops = np.append(0, gaps + 1), np.append(gaps, len(points))
-        long = stops - starts > 1
-        kept += [points[start:stop] for start, stop in zip(starts[long], stops[long], strict=True)]
-    return kept
-
-
 def dihedral_pixels(pixels: Pixels, symmetry: int) -> Pixels:
     mirrored = pixels[:: -1 if symmetry & 2 else 1, :: -1 if symmetry & 1 else 1]
     return mirrored.swapaxes(0, 1) if symmetry & 4 else mirrored
