@@ -11,6 +11,7 @@ import shapely
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from navgpt_lite.roads.geometry import project
 from navgpt_lite.roads.road import Lines
 
 Floats = NDArray[np.float64]
@@ -94,10 +95,8 @@ class Network:
         boxes = shapely.box(*(points - reach_m).T, *(points + reach_m).T)
         point, segment = self._tree.query(boxes)
         segment = self._segments[segment]
-        origin = self.vertices[segment]
-        along, offset = self.vertices[segment + 1] - origin, points[point] - origin
-        share = np.clip((along * offset).sum(axis=1) / (along * along).sum(axis=1), 0, 1)
-        distance = np.hypot(*(offset - share[:, None] * along).T)
+        feet, share = project(points[point], self.vertices[segment[:, None] + (0, 1)])
+        distance = np.hypot(*(points[point] - feet).T)
         low, high = self._axis[segment], self._axis[segment + 1]
         station = np.minimum(low + share * (high - low), high)
 

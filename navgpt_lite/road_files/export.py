@@ -6,7 +6,7 @@ import io
 import json
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,16 +17,13 @@ import pyogrio
 import shapely
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
-from pyogrio.errors import DataSourceError
-from rasterio import warp
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
 from navgpt_lite.geo.pairing import SPACENET_CHIP
-from navgpt_lite.geo.projection import LONLAT
-from navgpt_lite.geo.scene import EARTH_CENTRED, Scene
-from navgpt_lite.road_files.road_file import gdal_path
-from navgpt_lite.roads.geometry import degrees, ends, length, to_segments, to_shapely
+from navgpt_lite.geo.projection import ground_length_m
+from navgpt_lite.geo.scene import Scene
+from navgpt_lite.roads.geometry import degrees, ends, length, to_shapely
 from navgpt_lite.roads.road import Lines
 
 ROAD_SUFFIXES = (".geojson", ".json", ".gpkg", ".graphml", ".csv")
@@ -53,7 +50,7 @@ class RoadLayer:
         """Convert `roads` from the scene's pixels."""
         pixels = [road.round(PIXEL_DECIMALS) for road in scene.to_source(roads)]
         lonlat = [r.round(DEGREE_DECIMALS) for r in scene.to_lonlat(roads)] if scene.crs else None
-        lengths = _ground_lengths(lonlat) if lonlat else [length(road) for road in pixels]
+        lengths = list(map(ground_length_m, lonlat) if lonlat else map(length, pixels))
         return cls(
             Path(scene.name).stem,
             pixels,
@@ -108,21 +105,15 @@ def as_graph(layer: RoadLayer) -> nx.MultiDiGraph:
     return graph
 
 
-def check_target(path: Path, inputs: Iterable[Path]) -> None:
-    """Refuse a file name that picks no format, or whose writing would destroy the user's data."""
+def check_target(path: Path, inputs: object = None) -> None:
+    """Refuse a name that picks no format, and any file but one of ours that nobody has edited."""
     suffixes = ROAD_SUFFIXES + PICTURE_SUFFIXES
     if path.suffix.lower() not in suffixes:
         raise UserError(f"{path} names no format. End it with one of {', '.join(suffixes)}.")
-    if not path.exists():
-        return
-    if path.is_dir():
-        raise UserError(f"{path} is a folder, so no file can be written there. Use another name.")
-    if any(image.exists() and path.samefile(image) for image in inputs):
-        raise UserError(f"{path} is an image being mapped. Write to another name.")
-    if path.suffix.lower() == ".gpkg" and (others := _layers(path) - {LAYER}):
+    if path.exists() and not (path.is_file() and is_ours(path)):
         raise UserError(
-            f"{path} holds other layers ({', '.join(sorted(others))}), which writing would erase. "
-            "Write to a new file."
+            f"{path} exists, and navgpt-lite did not write it, or it has been edited since. "
+            "Choose another name, or remove it."
         )
 
 
@@ -142,6 +133,7 @@ def _sealed(content: bytes) -> bytes:
 
 def write_roads(layers: Sequence[RoadLayer], path: Path) -> None:
     """Write the format that the suffix names. Only CSV holds more than one layer."""
+    check_target(path)
     with replacing(path) as draft:
         match path.suffix.lower(), layers:
             case ".csv", _:
@@ -157,6 +149,7 @@ def write_roads(layers: Sequence[RoadLayer], path: Path) -> None:
 
 
 def write_picture(picture: Image.Image, path: Path) -> None:
+    check_target(path)
     signature = PngInfo()
     signature.add_text("Software", GENERATOR)
     with replacing(path) as draft:
@@ -199,18 +192,3 @@ def _write_geopackage(layer: RoadLayer, path: Path) -> None:
             layer_metadata={"generator": UNSEALED},
         )
     path.write_bytes(file.getvalue())
-
-
-def _layers(path: Path) -> set[str]:
-    try:
-        return {name for name, _ in pyogrio.list_layers(gdal_path(path))}
-    except DataSourceError:
-        return set()
-
-
-def _ground_lengths(lonlat: Lines) -> list[float]:
-    segments, owners = to_segments(lonlat)
-    lon, lat = segments.reshape(-1, 2).T
-    points = np.transpose(warp.transform(LONLAT, EARTH_CENTRED, lon, lat, np.zeros_like(lon)))
-    steps_m = np.linalg.norm(points[1::2] - points[::2], axis=1)
-    return np.bincount(owners, steps_m, len(lonlat)).tolist()

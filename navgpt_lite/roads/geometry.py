@@ -12,9 +12,11 @@ from navgpt_lite.roads.road import Line, Lines
 
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1
 Point = tuple[float, float]
+Points = NDArray[np.float64]  # (points, 2)
 Segments = NDArray[np.float64]  # (segments, 2 ends, 2)
 
 CAPTION_TOLERANCE_PX = 1.5  # above the staircase of a line traced from pixels
+END_SHARE = 5e-7  # a point this near a segment's end is that end, bit for bit
 
 
 def length(road: Line) -> float:
@@ -81,6 +83,14 @@ def between(segments: Segments, shares: NDArray[np.float64]) -> NDArray[np.float
     Shares of 0 and 1 give the ends bit for bit, so junctions stay shared.
     """
     return segments[:, :1] * (1 - shares[..., None]) + segments[:, 1:] * shares[..., None]
+
+
+def project(points: Points, segments: Segments) -> tuple[Points, NDArray[np.float64]]:
+    """Return the nearest point of each segment to its point, and its share of the way along."""
+    start, step = segments[:, 0], segments[:, 1] - segments[:, 0]
+    shares = ((points - start) * step).sum(axis=1) / (step**2).sum(axis=1)
+    shares[shares < END_SHARE], shares[shares > 1 - END_SHARE] = 0, 1
+    return between(segments, shares[:, None])[:, 0], shares
 
 
 def from_segments(segments: Segments) -> Lines:
