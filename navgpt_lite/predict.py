@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     from navgpt_lite.mapping.mapper import map_scene
     from navgpt_lite.mapping.road_map import NOTHING_DRAWN
     from navgpt_lite.road_files.export import write_picture, write_roads
-    from navgpt_lite.roads.captions import NO_ROADS
+    from navgpt_lite.roads.captions import write_caption
     from navgpt_lite.terminal import log
 
     model = load_model(args.model)
@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
     layers = []  # not yet written: one CSV holds every image
     for job in jobs:
         with open_scene(job.image, model.tile) as scene:
-            is_tile = max(scene.width, scene.height) <= model.tile.size_px
-            if not (args.out or presence_only or is_tile):
+            has_caption = presence_only or max(scene.width, scene.height) <= model.tile.size_px
+            if not (args.out or has_caption):
                 raise UserError(
                     f"{job.image} is larger than one tile, so it has no caption. "
                     "Add --out roads.geojson, or --out FOLDER."
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
                     "tile.resolution_m in the model's navgpt_lite.json."
                 )
             found = map_scene(model, scene)
-            answer = found.caption or (NO_ROADS if presence_only else found.summary())
+            answer = write_caption(found.prediction) if has_caption else found.summary()
             print(
                 answer if len(jobs) == 1 else f"{printable(job.image.name)}: {answer}", flush=True
             )
@@ -107,7 +107,6 @@ def plan(paths: list[str], out: str | None) -> list[Job]:
             for image in images
         ]
     else:
-        export.check_target(target, images)
         folder, suffix = target.parent, target.suffix.lower()
         if len(images) > 1 and suffix != ".csv":
             raise UserError(
@@ -130,11 +129,8 @@ def plan(paths: list[str], out: str | None) -> list[Job]:
         raise UserError(f"{nearest} is not a folder that you can write in. Choose another --out.")
     # Even the file that --out names may be the labels that the model was trained on.
     for path in (path for job in jobs for path in (job.roads, job.overlay)):
-        if path and path.exists() and not export.is_ours(path):
-            raise UserError(
-                f"{path} exists, and predict did not write it, or it has been edited since. "
-                "Choose another --out, or remove it."
-            )
+        if path:
+            export.check_target(path)
     return jobs
 
 

@@ -34,7 +34,8 @@ class _Answer:
 
 def map_roads(model: Drawer, image: ImageSource) -> RoadMap:
     """Map the roads of an image file, a PIL image or an array."""
-    return map_scene(model, open_scene(image, model.tile))
+    with open_scene(image, model.tile) as scene:
+        return map_scene(model, scene)
 
 
 def map_scene(drawer: Drawer, scene: Scene) -> RoadMap:

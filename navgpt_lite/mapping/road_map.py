@@ -83,7 +83,6 @@ class RoadMap:
     def save(self, path: str | Path) -> None:
         """Write the roads or their overlay; the suffix of `path` picks the format."""
         path = Path(path).expanduser()
-        export.check_target(path, [Path(self.scene.name)])
         if self.prediction.unlocated:
             raise UserError(NOTHING_DRAWN)
         if path.suffix.lower() in export.PICTURE_SUFFIXES:

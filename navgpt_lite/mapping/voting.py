@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
+from navgpt_lite.roads import geometry
 from navgpt_lite.roads.geometry import Box, Point, Segments, ends, into_pieces, reach, to_segments
-from navgpt_lite.roads.repair import PARALLEL_COSINE, first_of_each, nearest_on, unit
+from navgpt_lite.roads.repair import PARALLEL_COSINE, first_of_each, unit
 from navgpt_lite.roads.road import Lines
 
 Floats = NDArray[np.float64]
@@ -104,7 +105,7 @@ def _find_copies(
         KDTree(middles, balanced_tree=False), SAME_ROAD_PX, output_type="ndarray"
     )
     piece, copy = pairs["i"], pairs["j"]
-    offset = nearest_on(pieces[copy], middles[own[piece]]) - middles[own[piece]]
+    offset = geometry.project(middles[own[piece]], pieces[copy])[0] - middles[own[piece]]
     parallel = abs((heading[copy] * heading[own[piece]]).sum(axis=1)) > PARALLEL_COSINE
     beside = abs((heading[copy] * offset).sum(axis=1)) < OVERHANG_PX
     alike = np.flatnonzero((parallel & beside) | (copy == own[piece]))

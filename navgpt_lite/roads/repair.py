@@ -11,12 +11,12 @@ from scipy.spatial import KDTree
 from navgpt_lite.roads.geometry import (
     Point,
     Segments,
-    between,
     degrees,
     ends,
     from_segments,
     from_shapely,
     length,
+    project,
     simplify,
     sizes,
     split_at_junctions,
@@ -114,7 +114,7 @@ def join_loose_ends(roads: Lines, snap_px: float, settled: Container[Point] = ()
     apart_px = np.minimum(abs(along[target] - origin), abs(along[target + 1] - origin))
     allowed = (owners[target] != own[tip]) | (apart_px > 4 * snap_px)
     tip, target = tip[allowed], target[allowed]
-    feet = nearest_on(segments[target], tips[tip])
+    feet = project(tips[tip], segments[target])[0]
     best = first_of_each(tip, np.hypot(*(feet - tips[tip]).T))
     tip, target, feet = tip[best], target[best], feet[best]
 
@@ -135,13 +135,6 @@ def join_loose_ends(roads: Lines, snap_px: float, settled: Container[Point] = ()
 
 def unit(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
     return vectors / np.maximum(np.hypot(*vectors.T), EXACT_PX)[:, None]
-
-
-def nearest_on(segments: Segments, points: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return the point of each segment nearest to its point; at an end, exactly that end."""
-    start, step = segments[:, 0], segments[:, 1] - segments[:, 0]
-    share = (((points - start) * step).sum(axis=1) / (step**2).sum(axis=1)).round(6).clip(0, 1)
-    return between(segments, share[:, None])[:, 0]
 
 
 def first_of_each(groups: NDArray[np.intp], cost: NDArray[np.float64]) -> NDArray[np.intp]:
