@@ -9,10 +9,10 @@ import atexit
 import gc
 import importlib
 import logging
-import os
 import sys
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.model.process import tune_process
 
 COMMANDS = {
     "build": "cut imagery and its roads into a dataset of captioned tiles",
@@ -50,9 +50,7 @@ def run_command(name: str, argv: list[str] | None = None) -> int:
     # Else the collector walks torch's and transformers' objects for seconds, and again at exit.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # Offline, it warns about a CPU kernel that bitsandbytes asks for and that is never used here.
-    logging.getLogger("kernels").setLevel(logging.ERROR)
+    tune_process()
     log, handler = logging.getLogger("navgpt_lite"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)

@@ -1,9 +1,7 @@
 """The whole model: a frozen encoder, a language model, and the head that is trained."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,27 +90,6 @@ class RoadModel(nn.Module):
                 {n: torch.cat([part[n] for part in parts]) for n in self.feature_names}
             )
         return predictions
-
-    @contextmanager
-    def untuned(self) -> Iterator[LanguageModel]:
-        """Lend the whole language model as it was before training, to converse with."""
-        is_folded = self.origin.lora_rank != self.recipe.lora_rank
-        if self.recipe.lm_layers is None and not is_folded:
-            with self.lm.without_lora():
-                yield self.lm
-        else:
-            yield self._whole_lm
-
-    @cached_property
-    def _whole_lm(self) -> LanguageModel:
-        whole = self.origin.model_copy(update={"lm_layers": None, "lora_rank": 0})
-        try:
-            return load_language_model(whole)
-        except UserError as error:
-            raise UserError(
-                f"free conversation needs the untuned {whole.lm}, and this model holds only the "
-                f"layers that draw roads. {error}"
-            ) from error
 
     def _answers(self, features: Features) -> list[Prediction]:
         """If memory could not hold every answer at its longest, redo the long ones apart."""

@@ -18,8 +18,9 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.files import cache_folder
 from navgpt_lite.model.encoders.encoder import ENCODER_BATCH, Encoder
 from navgpt_lite.model.head import Features
+from navgpt_lite.model.weights import save_tensors
 from navgpt_lite.terminal import log, track
-from navgpt_lite.training.tensor_files import is_whole, open_tensors, write_tensors
+from navgpt_lite.training.tensor_files import is_whole, open_tensors
 
 CACHE_VERSION = 1
 
@@ -70,7 +71,7 @@ class FeatureCache:
                     "Its weights may be damaged: download model.encoder again."
                 )
             for index, row in zip(indices, rows.cpu(), strict=True):
-                write_tensors(self._path(name, index), {name: row.contiguous()})
+                save_tensors({name: row}, self._path(name, index))
 
     def _path(self, name: str, index: int) -> Path:
         return self.folder / f"{name}-{index}.safetensors"

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
-from navgpt_lite.adapters.adapter import load_model, save_adapter
-from navgpt_lite.adapters.publish import check_push, push_model
+from navgpt_lite.adapters.adapter import save_adapter
+from navgpt_lite.adapters.publish import check_push
 from navgpt_lite.dataset.tile_dataset import TileDataset, open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.road_model import create_model
@@ -119,15 +119,12 @@ def _train(plan: Plan, dataset: TileDataset, saves: bool) -> Progress:
 
 def _push(recipe: Recipe, repo_id: str, dataset: TileDataset) -> str:
     """Upload the saved model, with its scores on the test split if there is one."""
-    from navgpt_lite.evaluation.evaluation import evaluate_model
+    from navgpt_lite.evaluation.scored_push import evaluate_and_push
 
     gc.collect()  # the model that was trained, before its saved copy loads
     try:
-        scores = None
-        if "test" in dataset.splits:
-            evaluation = evaluate_model(load_model(recipe.output), dataset.name)
-            scores = evaluation.as_dict() | {"split": "test"}
-        return push_model(recipe.output, repo_id, recipe.push.public, scores)
+        data = dataset.name if "test" in dataset.splits else None
+        return evaluate_and_push(recipe.output, repo_id, recipe.push.public, data)
     except (UserError, OSError, torch.OutOfMemoryError) as error:
         raise UserError(
             f"the model is trained and saved in {recipe.output}, but was not pushed: {error}\n"

@@ -16,7 +16,6 @@ from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.dataset.writer import make_row, write_dataset
 from navgpt_lite.files import CACHE_VARIABLE
 from navgpt_lite.metrics.scores import score_roads
-from navgpt_lite.model.digits.token_loss import TOKEN_BYTES
 from navgpt_lite.model.encoders.blip2 import Blip2Encoder
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import ModelRecipe
@@ -157,8 +156,7 @@ def test_the_memory_estimate_covers_what_a_pass_keeps_without_doubling_it(tiny):
         model({"queries": torch.zeros(32, 32, 32)}, examples)
     tokens = 32 * (model.head.prefix_tokens + examples[0].tokens)
     empty, full = (fit_memory(model, 2**40, count, 0).peak_bytes for count in (0, tokens))
-    logits = tokens * TOKEN_BYTES  # in the estimate, but freed before the backward pass
-    assert 1 <= (full - empty - logits) / sum(kept.values()) < 2
+    assert 1 <= (full - empty) / sum(kept.values()) < 2
 
 
 def weights_fetched():

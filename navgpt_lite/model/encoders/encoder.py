@@ -53,8 +53,6 @@ class Encoder(ABC):
             )
         self.device = hardware.pick_device()
         self.dtype = hardware.pick_dtype(self.device)
-        if self.device.type == "cpu":
-            hardware.tune_cpu()
         self._network: nn.Module | None = None
 
     @torch.no_grad()

@@ -69,7 +69,7 @@ class PointerHead(Head[Moves]):
 
         pairs = zip(self._image(cells, features), self._tokens(canvas).split(counts), strict=True)
         lengths = [self.prefix_tokens + count for count in counts]
-        hidden = lm.read(torch.cat([part for pair in pairs for part in pair]), lengths)
+        hidden = lm.forward_packed(torch.cat([part for pair in pairs for part in pair]), lengths)
         hidden = torch.cat([tokens[self.prefix_tokens :] for tokens in hidden.split(lengths)])
         steps, starts = self._logits(canvas, hidden)
 
@@ -85,7 +85,7 @@ class PointerHead(Head[Moves]):
 
     def decode(self, lm: LanguageModel, features: Features, max_tokens: int) -> list[Prediction]:
         cells = self.cells(features["patches"])
-        pens, stream = Pens(cells), lm.stream()
+        pens, stream = Pens(cells), lm.start_decoding()
         stream(self._image(cells, features))
         # The head's products are small, and in 16 bits each new number of rows compiles a kernel.
         with torch.autocast(cells.road.device.type, enabled=False):
