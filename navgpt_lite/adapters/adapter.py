@@ -77,7 +77,6 @@ def load_model(source: str | Path) -> RoadModel:
     encoder.preprocessing = replace(manifest.preprocessing, size_px=encoder.preprocessing.size_px)
     lm = load_language_model(recipe, style=manifest.prompt_style)
     model = RoadModel(recipe, manifest.tile, encoder, lm)
-    model.origin = manifest.model
 
     _restore(model.trainable_modules().state_dict(), repo, HEAD)
     if (lora := _lora(model)) or LORA in manifest.files:

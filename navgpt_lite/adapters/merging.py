@@ -103,7 +103,7 @@ def _write_stock_blip2(model: Any, folder: Path) -> None:
     )
     processor = Blip2Processor(images, lm.tokenizer, num_query_tokens=encoder.shape.queries)
     processor.save_pretrained(folder)
-    prompt = lm.prompter.text([model.head.question])
+    prompt = model.head.prompt_text
     if lm.tokenizer.encode(prompt) != model.head.prompt:  # the template and tokenizer both add BOS
         prompt = prompt.removeprefix(lm.tokenizer.bos_token)
     (folder / PROMPT).write_text(prompt, encoding="utf-8")

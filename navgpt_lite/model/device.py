@@ -3,8 +3,6 @@
 import psutil
 import torch
 
-from navgpt_lite.model.process import tune_process as tune_cpu  # noqa: F401
-
 FIRST_BF16_CAPABILITY = 8  # Ampere; a T4 or V100 only emulates bf16, slowly
 
 

@@ -4,12 +4,6 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from navgpt_lite.model.weights import save_tensors
-
-
-def write_tensors(path: Path, tensors: dict) -> None:
-    save_tensors(tensors, path)
-
 
 def open_tensors(path: Path) -> safe_open:
     # Mapped pages would count as the process's own memory.

@@ -64,17 +64,6 @@ def test_plain_peft_loads_the_lora_part_onto_the_whole_model(tiny, tmp_path, flo
     assert not hasattr(base.model.layers[1].mlp.up_proj, "lora_A")
 
 
-def test_the_untuned_model_is_lent_without_lora_and_given_back(saved, tiny):
-    model, embeds = saved[0], torch.randn(5, 64)
-    tuned = model.lm.forward_packed(embeds, [5])
-    plain = new_model(tiny.blip2, tiny.vicuna, four_bit=False).lm.forward_packed(embeds, [5])
-    with model.untuned() as lm:
-        assert lm is model.lm and torch.equal(lm.forward_packed(embeds, [5]), plain)
-    assert torch.equal(model.lm.forward_packed(embeds, [5]), tuned) and not torch.equal(
-        tuned, plain
-    )
-
-
 @pytest.mark.parametrize("head", ["digits", "pointer"])
 def test_a_tiles_answer_does_not_depend_on_its_batch(tiny, float32, head):
     model = new_model(tiny.blip2, tiny.vicuna, head=head, four_bit=False)

@@ -15,7 +15,6 @@ from navgpt_lite.adapters.adapter import load_model, save_adapter
 from navgpt_lite.adapters.card import STOCK_USAGE
 from navgpt_lite.adapters.merging import merge_model
 from navgpt_lite.cli import main
-from navgpt_lite.errors import UserError
 
 SETTINGS = {
     "digits": {"lora_rank": 8, "train_qformer": True},
@@ -84,14 +83,6 @@ def test_a_merged_folder_holds_no_pickle_and_only_its_manifest_has_paths(learned
         assert str(merged.parent).encode() not in (merged / filename).read_bytes(), filename
 
 
-def test_chat_says_plainly_when_the_untuned_model_is_out_of_reach(learned):
-    with (
-        pytest.raises(UserError, match="free conversation needs the untuned"),
-        load_model(learned["pointer"][1]).untuned(),
-    ):
-        pass
-
-
 @pytest.mark.parametrize("layers", [0, 1])
 def test_merging_keeps_only_the_layers_that_draw(tiny, tmp_path, float32, layers):
     model = new_model(tiny.dinov2, tiny.vicuna, lm_layers=layers, encoder_layers=(1,), lora_rank=2)
@@ -102,8 +93,6 @@ def test_merging_keeps_only_the_layers_that_draw(tiny, tmp_path, float32, layers
         json.loads((tmp_path / "merged/lm/config.json").read_text())["num_hidden_layers"] == layers
     )
     assert teach(merged, steps=1) == pytest.approx(teach(model, steps=1), rel=1e-4)
-    with merged.untuned() as lm:
-        assert lm.config.num_hidden_layers == 2
 
 
 def test_four_bit_quantizes_the_merged_model_as_it_loads(tiny, tmp_path):
@@ -112,8 +101,6 @@ def test_four_bit_quantizes_the_merged_model_as_it_loads(tiny, tmp_path):
     merged = load_model(tmp_path / "out")
     assert merged.lm.model.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
     assert len(captions(merged)) == len(IMAGES)
-    with merged.untuned() as lm:
-        assert lm is merged.lm
 
 
 def test_merge_overwrites_nothing_and_does_not_merge_twice(learned, tmp_path, capsys):

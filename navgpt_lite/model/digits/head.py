@@ -46,8 +46,8 @@ class DigitsHead(Head[DigitsExample]):
     def __init__(self, recipe: ModelRecipe, shape: FeatureShape, lm: "LanguageModel", size_px: int):
         super().__init__()
         self.task = recipe.task
-        self.question = QUESTIONS[recipe.task]
-        self.prompt = lm.prompt_ids(self.question)
+        self.prompt_text = lm.prompter.text(QUESTIONS[recipe.task])
+        self.prompt = lm.prompter.encode(self.prompt_text)
         self.stop = lm.stop_ids[0]
         self.grid = min(shape.grid, POOLED_GRID)
         self.feature_names = ("queries",) if shape.queries else ("patches",)

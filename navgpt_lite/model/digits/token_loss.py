@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn import functional
 
 CHUNK_LOGITS = 2**23
-TOKEN_BYTES = 0
 CHUNK_BYTES = 14 * CHUNK_LOGITS  # in 16 bits, and three 32-bit copies in the backward pass
 
 

@@ -1,7 +1,5 @@
 """The frozen causal language model, with optional LoRA, driven by embeddings."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -71,9 +69,6 @@ class LanguageModel(nn.Module):
         ids = torch.as_tensor(ids, dtype=torch.long, device=self.device)
         return self.model.get_input_embeddings()(ids)
 
-    def prompt_ids(self, question: str) -> list[int]:
-        return self.prompter.ids([question])
-
     def forward_packed(self, embeds: Tensor, lengths: list[int]) -> Tensor:
         """Return the hidden states (tokens, width) of samples laid end to end, each read alone."""
         positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
@@ -85,24 +80,11 @@ class LanguageModel(nn.Module):
     def start_decoding(self) -> "DecodeState":
         return DecodeState(self)
 
-    read, stream = forward_packed, start_decoding
-
     def run(self, embeds: Tensor, **options: Any) -> Tensor:
         # The residual stream of a model trained in bf16 can outgrow fp16.
         embeds = embeds.to(torch.float32 if self.dtype == torch.float16 else self.dtype)
         with hardware.autocast(self.device, self.dtype):
             return self.model.base_model(inputs_embeds=embeds, **options).last_hidden_state
-
-    @contextmanager
-    def without_lora(self) -> Iterator[None]:
-        adapted: list[Any] = [module for module in self.modules() if hasattr(module, "lora_A")]
-        for module in adapted:
-            module.enable_adapters(False)
-        try:
-            yield
-        finally:
-            for module in adapted:
-                module.enable_adapters(True)
 
     def checkpoint_activations(self) -> None:
         """While training, keep only each layer's input and compute the rest twice."""
@@ -202,11 +184,11 @@ def _first_layers(repo: Repo, layers: int | None) -> PreTrainedConfig:
     return config
 
 
-def attach_lora(model: nn.Module, rank: int) -> None:
-    """Wrap each linear layer but the output's, and freeze all else. LoRA is in float32."""
+def attach_lora(model: nn.Module, rank: int, targets: str | list[str] = "all-linear") -> None:
+    """Wrap the layers that `targets` names, and freeze all else. LoRA is in float32."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    config = LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules="all-linear")
+    config = LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=targets)
     layer: Any
     for layer in inject_adapter_in_model(config, model).modules():
         if hasattr(layer, "lora_A"):

@@ -1,7 +1,6 @@
 """A language model's tokenizer, and the conversation format that it was tuned on."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,7 +27,6 @@ VICUNA_V0_SYSTEM = (
     "A chat between a curious human and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the human's questions."
 )
-VICUNA_V0_STOP = "###"
 VICUNA_V0_NAME = re.compile(r"^vision-cair/vicuna|vicuna[^/]*v0[^/]*/?$", re.IGNORECASE)
 
 Style = Literal["template", "vicuna", "vicuna_v0"]
@@ -36,30 +34,21 @@ Style = Literal["template", "vicuna", "vicuna_v0"]
 
 @dataclass(frozen=True)
 class Prompter:
-    """Writes conversations in one model's format."""
+    """Asks a question in one model's format."""
 
     tokenizer: Any
     style: Style
 
-    def text(self, turns: Sequence[str]) -> str:
-        """Return the prompt for the next answer. `turns` alternate, and end with the user's."""
+    def text(self, question: str) -> str:
         if self.style == "template":
-            roles = ("user", "assistant")
-            messages = [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
-            return self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
+            return self._render(question)
         if self.style == "vicuna":
-            system = f"{VICUNA_SYSTEM} "
-            forms = ("USER: {} ASSISTANT:", " {}" + self.tokenizer.eos_token)
-        else:
-            system = VICUNA_V0_SYSTEM
-            forms = ("###Human: {}###Assistant:", " {}")
-        return system + "".join(forms[i % 2].format(turn) for i, turn in enumerate(turns))
+            return f"{VICUNA_SYSTEM} USER: {question} ASSISTANT:"
+        return f"{VICUNA_V0_SYSTEM}###Human: {question}###Assistant:"
 
-    def ids(self, turns: Sequence[str]) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         # A template writes its own BOS.
-        return self.tokenizer.encode(self.text(turns), add_special_tokens=self.style != "template")
+        return self.tokenizer.encode(text, add_special_tokens=self.style != "template")
 
     @property
     def stop_ids(self) -> list[int]:
@@ -67,17 +56,19 @@ class Prompter:
         stops = [self.tokenizer.eos_token_id]
         if self.style == "template":
             # Some templates close a turn with a token of their own, such as <end_of_turn>.
-            _, _, closing = self.text(["?", "\0", "?"]).partition("\0")
+            _, _, closing = self._render("?", "\0", "?").partition("\0")
             first = self.tokenizer.encode(closing.lstrip(), add_special_tokens=False)[:1]
             stops = [
                 token for token in first if token in self.tokenizer.added_tokens_decoder
             ] + stops
         return list(dict.fromkeys(stops))
 
-    @property
-    def stop_text(self) -> str | None:
-        """Text that also ends an answer of the untuned model."""
-        return VICUNA_V0_STOP if self.style == "vicuna_v0" else None
+    def _render(self, *turns: str) -> str:
+        roles = ("user", "assistant")
+        messages = [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
 
 
 def load_prompter(repo: Repo, style: Style | None = None) -> Prompter:

@@ -20,6 +20,10 @@ def load(name, **settings):
     return load_language_model(ModelRecipe(lm=str(name), **{"four_bit": False, **settings}))
 
 
+def prompt_ids(lm):
+    return lm.prompter.encode(lm.prompter.text("Hi"))
+
+
 def noise(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
@@ -103,8 +107,7 @@ def test_recomputing_activations_keeps_less_and_leaves_gradients_as_they_were(ti
 def test_vicuna_is_prompted_as_sentencepiece_would_encode_fastchats_format(tiny):
     lm = load(tiny.vicuna)
     pieces = sentencepiece.SentencePieceProcessor(f"{tiny.vicuna}/tokenizer.model")
-    assert lm.prompt_ids("Hi") == [1, *pieces.encode(f"{VICUNA_SYSTEM} USER: Hi ASSISTANT:")]
-    assert lm.prompter.text(["a", "b", "c"]).endswith("USER: a ASSISTANT: b</s>USER: c ASSISTANT:")
+    assert prompt_ids(lm) == [1, *pieces.encode(f"{VICUNA_SYSTEM} USER: Hi ASSISTANT:")]
     assert lm.stop_ids == [2]
 
 
@@ -112,8 +115,8 @@ def test_vicuna_v0_has_its_own_format_and_ignores_its_generation_config(hub, cop
     edit(copy / "generation_config.json", bos_token_id=0, eos_token_id=1)
     hub.add("Vision-CAIR/vicuna-7b", copy)
     lm = load("Vision-CAIR/vicuna-7b")
-    assert lm.prompter.text(["Hi"]).endswith("###Human: Hi###Assistant:")
-    assert (lm.prompt_ids("Hi")[0], lm.stop_ids, lm.prompter.stop_text) == (1, [2], "###")
+    assert lm.prompter.text("Hi").endswith("###Human: Hi###Assistant:")
+    assert (prompt_ids(lm)[0], lm.stop_ids) == (1, [2])
 
 
 def test_a_chat_template_is_used_with_the_token_that_ends_its_turns(copy):
@@ -121,8 +124,8 @@ def test_a_chat_template_is_used_with_the_token_that_ends_its_turns(copy):
         "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}<unk>{% endfor %}assistant:"
     )
     lm = load(copy)
-    assert lm.prompter.text(["Hi"]) == "<s>user: Hi<unk>assistant:"
-    assert lm.prompt_ids("Hi").count(1) == 1
+    assert lm.prompter.text("Hi") == "<s>user: Hi<unk>assistant:"
+    assert prompt_ids(lm).count(1) == 1
     assert lm.stop_ids == [0, 2]
 
 
