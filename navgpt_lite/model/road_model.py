@@ -1,5 +1,6 @@
 """The whole model: a frozen encoder, a language model, and the head that is trained."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,9 +19,12 @@ from navgpt_lite.model.head import Example, Features, Head
 from navgpt_lite.model.language.folding import folding_lora
 from navgpt_lite.model.language.language_model import LanguageModel, load_language_model
 from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.prompt import Prompt
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import Pixels, TileSpec
+from navgpt_lite.roads.window_grid import WindowGrid
 
 DECODING_SHARE = 1 / 8  # of the device's memory, for the keys and values of one batch of answers
 USUAL_TOKENS = 256  # most answers are shorter
@@ -34,7 +38,8 @@ class RoadModel(nn.Module):
     ) -> None:
         super().__init__()
         self.recipe, self.tile, self.encoder, self.lm = recipe, tile, encoder, lm
-        self.origin = recipe  # differs for a merged model: the recipe that it was trained with
+        self.labels = LabelSpec()
+
         self.device, self.dtype = encoder.device, encoder.dtype
         self.head = _build_head(recipe, encoder, lm, tile.size_px)
         self.feature_names = (
@@ -79,7 +84,23 @@ class RoadModel(nn.Module):
         finally:
             self.train(was_training)
 
-    def draw(self, images: Iterable[Pixels]) -> list[Prediction]:
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the model's answers could."""
+        digest = hashlib.sha256(repr((self.recipe, self.tile)).encode())
+        for weight in self.parameters():
+            if weight.requires_grad:
+                digest.update(weight.detach().cpu().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    @property
+    def windows(self) -> WindowGrid:
+        overlap_px = self.tile.size_px // 4
+        return WindowGrid(self.tile.size_px - overlap_px, overlap_px)
+
+    def draw(
+        self, images: Iterable[Pixels], prompts: Iterable[Prompt] | None = None
+    ) -> list[Prediction]:
         """Answer tiles of `tile.size_px` a side."""
         encoded = (
             self.encoder(some, self.feature_names) for some in chunked(images, ENCODER_BATCH)

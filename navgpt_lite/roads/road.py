@@ -20,6 +20,7 @@ class Road:
     line: Line
     confidence: float = 1.0  # from 0 to 1
     attributes: Mapping[str, Value] = field(default_factory=dict)  # an unknown one is absent
+    attribute_confidence: Mapping[str, float] = field(default_factory=dict)  # of predicted ones
 
     def along(self, line: Line) -> Self:
         """Return the same road on another line: a part of its own, or its own moved."""
