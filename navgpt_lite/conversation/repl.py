@@ -49,7 +49,6 @@ class Repl:
     def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
         self.answers = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._saved: set[Path] = set()
         self._roads_shown = False  # in the latest picture
 
     def run(self) -> None:
@@ -100,10 +99,7 @@ class Repl:
 
     def save(self, file: str) -> None:
         path = _path(file)
-        if path.exists() and path.resolve() not in self._saved:
-            raise UserError(f"{path} already exists. Choose another name.")
         self.conversation.roads().save(path)
-        self._saved.add(path.resolve())
         self._note(f"Wrote {path}")
 
     def base(self) -> None:

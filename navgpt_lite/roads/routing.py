@@ -6,7 +6,7 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 
-from navgpt_lite.roads.geometry import Point, Segments, between, to_segments
+from navgpt_lite.roads.geometry import Point, Segments, project, to_segments
 from navgpt_lite.roads.road import Line, Lines
 
 
@@ -29,8 +29,6 @@ def shortest_way(roads: Lines, start: Point, end: Point) -> Line | None:
 
 
 def _nearest(segments: Segments, place: Point) -> tuple[int, Point]:
-    along, offset = segments[:, 1] - segments[:, 0], place - segments[:, 0]
-    shares = ((along * offset).sum(axis=1) / (along * along).sum(axis=1)).clip(0, 1)
-    points = between(segments, shares[:, None])[:, 0]
+    points, _ = project(np.array(place), segments)
     best = int(np.hypot(*(points - place).T).argmin())
     return best, (points.item(best, 0), points.item(best, 1))

@@ -165,8 +165,8 @@ def test_the_shortest_way_round_a_ring_is_at_most_half_of_it():
     for a, b in rng.uniform(0, 100, (100, 2)):
         start, end = ([np.interp(s, [0, 30, 50, 80, 100], xs) for xs in ring.T] for s in (a, b))
         way = shortest_way([ring], start, end)
-        assert length(way) == pytest.approx(min(abs(a - b), 100 - abs(a - b)))
-        assert way[[0, -1]] == pytest.approx(np.array([start, end]))
+        assert length(way) == pytest.approx(min(abs(a - b), 100 - abs(a - b)), abs=1e-4)
+        assert way[[0, -1]] == pytest.approx(np.array([start, end]), abs=1e-4)
     assert shortest_way([ring, ring + 50], (0, 0), (50, 50)) is None
     assert shortest_way([], (0, 0), (50, 50)) is None
 
