@@ -4,98 +4,27 @@ The folder holds `data/SPLIT-DIGEST.parquet` for each split and a manifest. It i
 nothing is cached that could outlive a rebuild.
 """
 
-import hashlib
-import io
 import json
-from bisect import bisect_right
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-from PIL import Image
-
+from navgpt_lite.dataset.tiles import Tiles
 from navgpt_lite.errors import UserError
-from navgpt_lite.roads.captions import parse_caption
-from navgpt_lite.roads.road import Road
-from navgpt_lite.roads.sample import Sample
-from navgpt_lite.roads.tile import Pixels, TileSpec
+from navgpt_lite.roads.label_spec import LabelSpec
+from navgpt_lite.roads.road import Road, Value
+from navgpt_lite.roads.tile import TileSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no attributes, and no `labels` in its manifest
 MANIFEST = "navgpt_dataset.json"
 SPLITS = ("train", "validation", "test")
-
-
-class Tiles:
-    """The tiles of one split. Only `image` decodes pixels."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self._files = files
-        self._groups: list[tuple[pq.ParquetFile, int]] = []
-        self._starts = [0]  # the first row of each group
-        self._last: tuple[int, pa.ChunkedArray] = (-1, None)
-        self.ids: list[str] = []
-        self._labels: list[pa.ChunkedArray] = []
-        for path in files:
-            try:
-                file = pq.ParquetFile(path)
-                # A dataset from elsewhere may have only the paper's captions.
-                column = "roads" if "roads" in file.schema_arrow.names else "caption"
-                labels = file.read(["image_id", column])
-                self.ids += map(str, labels["image_id"].to_pylist())
-                self._labels.append(labels[column])
-            except (pa.ArrowException, KeyError) as error:
-                raise UserError(
-                    f"{path} is damaged, or lacks the columns image_id and caption ({error}). "
-                    "Make it again with `navgpt-lite build`."
-                ) from None
-            for group in range(file.num_row_groups):
-                self._groups.append((file, group))
-                self._starts.append(self._starts[-1] + file.metadata.row_group(group).num_rows)
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tiles, (self._files,)
-
-    @cached_property
-    def samples(self) -> list[Sample]:
-        labels = (label for column in self._labels for label in column.to_pylist())
-        return [self._sample(*pair) for pair in zip(self.ids, labels, strict=True)]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A digest of the split's content."""
-        return hashlib.sha256("".join(map(file_digest, self._files)).encode()).hexdigest()[:16]
-
-    def image(self, index: int) -> Pixels:
-        index = range(len(self))[index]
-        wanted = bisect_right(self._starts, index) - 1
-        held, images = self._last
-        if held != wanted:
-            file, group = self._groups[wanted]
-            images = file.read_row_group(group, ["image"], use_threads=False)["image"]
-            self._last = wanted, images
-        encoded = images[index - self._starts[wanted]]["bytes"].as_py()
-        return np.array(Image.open(io.BytesIO(encoded)).convert("RGB"))
-
-    def _sample(self, image_id: str, label: str | list[Any] | None) -> Sample:
-        if not isinstance(label, str):
-            return Sample([Road(np.array(line, float)) for line in label or []], label is None)
-        try:
-            return parse_caption(label)
-        except UserError as error:
-            raise UserError(f"tile {image_id!r} of {self._files[0].parent}: {error}") from None
 
 
 @dataclass(frozen=True)
 class TileDataset:
     name: str  # the path or Hub id, as given
     tile: TileSpec
+    labels: LabelSpec
     files: dict[str, list[Path]]
 
     @property
@@ -125,22 +54,30 @@ def open_dataset(path: str | Path) -> TileDataset:
         )
     files = {name: files[name] for name in (*SPLITS, *files) if name in files}
     if (folder / MANIFEST).exists():
-        return TileDataset(str(path), _read_manifest(folder / MANIFEST), files)
+        return TileDataset(str(path), *_read_manifest(folder / MANIFEST), files)
     # `push_to_hub` uploads the tiles without the manifest.
-    size_px = len(Tiles(next(iter(files.values()))).image(0))
-    return TileDataset(str(path), TileSpec(size_px), files)
+    splits = [Tiles(paths) for paths in files.values()]
+    roads = (road for tiles in splits for sample in tiles.samples for road in sample.roads)
+    labels = LabelSpec(attribute_values(roads))
+    return TileDataset(str(path), TileSpec(len(splits[0].image(0))), labels, files)
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def attribute_values(roads: Iterable[Road]) -> dict[str, tuple[Value, ...]]:
+    """Return the values that each attribute takes on `roads`, in order."""
+    found: dict[str, set[Value]] = {}
+    for road in roads:
+        for name, value in road.attributes.items():
+            found.setdefault(name, set()).add(value)
+    return {name: tuple(sorted(values, key=str)) for name, values in found.items()}
 
 
-def _read_manifest(path: Path) -> TileSpec:
+def _read_manifest(path: Path) -> tuple[TileSpec, LabelSpec]:
     try:
         manifest = json.loads(path.read_text(encoding="utf-8-sig"))
         if manifest["format_version"] <= FORMAT_VERSION:
-            return TileSpec(**manifest["tile"])
+            labels = LabelSpec(**manifest.get("labels", {}))
+            attributes = {name: tuple(values) for name, values in dict(labels.attributes).items()}
+            return TileSpec(**manifest["tile"]), replace(labels, attributes=attributes)
     except (ValueError, KeyError, TypeError, RecursionError, UserError) as error:
         raise UserError(f"{path} is damaged ({error}). Build the dataset again.") from None
     raise UserError(

@@ -19,12 +19,13 @@ from navgpt_lite.dataset.tile_dataset import (
     FORMAT_VERSION,
     MANIFEST,
     SPLITS,
-    file_digest,
     open_dataset,
 )
+from navgpt_lite.dataset.tiles import file_digest
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
 from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import Pixels, TileSpec
 
@@ -53,6 +54,7 @@ def make_row(image_id: str, pixels: Pixels, sample: Sample, source: str) -> Row:
         "image": {"bytes": encoded.getvalue(), "path": None},
         "caption": write_caption(sample),
         "roads": None if sample.unlocated else lines,
+        "attributes": [dict(road.attributes) for road in sample.roads],
         "source": source,
     }
 
@@ -79,12 +81,16 @@ def check_replaceable(out: Path) -> None:
 
 
 def write_dataset(
-    out: Path, tile: TileSpec, rows: Iterable[tuple[str, Row]]
+    out: Path, tile: TileSpec, rows: Iterable[tuple[str, Row]], labels: LabelSpec | None = None
 ) -> dict[str, SplitCounts]:
-    """Write each row into the split named with it. `out` changes only once all is written."""
+    """Write each row into the split named with it. `out` changes only once all is written.
+
+    Roads keep the attributes that `labels` names.
+    """
+    labels = labels or LabelSpec()
     with replacing(out) as draft:
         (draft / "data").mkdir(parents=True)
-        counts = _write_splits(draft / "data", rows)
+        counts = _write_splits(draft / "data", rows, _schema(labels))
         if not counts:
             raise UserError("the imagery gave no tile: all of it is missing or no-data.")
         counts = {name: counts[name] for name in (*SPLITS, *counts) if name in counts}
@@ -100,8 +106,12 @@ def write_dataset(
             f"---\n{header}---\n\nAerial tiles of {tile.size_px} px, captioned with their roads by "
             f"`navgpt-lite build`.\n\n![A sample of the tiles]({CONTACT_SHEET})\n"
         )
-        card = _card_digest(draft)
-        manifest = {"format_version": FORMAT_VERSION, "tile": asdict(tile), "card_sha256": card}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "tile": asdict(tile),
+            "labels": asdict(labels),
+            "card_sha256": _card_digest(draft),
+        }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         contact_sheet(open_dataset(draft)).save(draft / CONTACT_SHEET, compress_level=1)
         check_replaceable(out)
@@ -112,8 +122,9 @@ def _card_digest(folder: Path) -> str:
     return hashlib.sha256((folder / CARD).read_text("utf-8-sig", "replace").encode()).hexdigest()
 
 
-def _write_splits(folder: Path, rows: Iterable[tuple[str, Row]]) -> dict[str, SplitCounts]:
-    schema = _schema()
+def _write_splits(
+    folder: Path, rows: Iterable[tuple[str, Row]], schema: pa.Schema
+) -> dict[str, SplitCounts]:
     counts: dict[str, SplitCounts] = {}
     writers: dict[str, pq.ParquetWriter] = {}
     waiting: dict[str, list[Row]] = {}
@@ -142,7 +153,7 @@ def _write_splits(folder: Path, rows: Iterable[tuple[str, Row]]) -> dict[str, Sp
     return counts
 
 
-def _schema() -> pa.Schema:
+def _schema(labels: LabelSpec) -> pa.Schema:
     import datasets  # slow to import, and no worker needs it
 
     text, whole = datasets.Value("string"), datasets.Value("int32")
@@ -157,4 +168,7 @@ def _schema() -> pa.Schema:
         "crs": text,
         "transform": datasets.List(datasets.Value("float64")),
     }
+    if labels.attributes:  # Parquet has no empty record
+        types = {name: str(pa.array(values).type) for name, values in labels.attributes.items()}
+        columns["attributes"] = datasets.List({name: datasets.Value(types[name]) for name in types})
     return datasets.Features(columns).arrow_schema

@@ -22,7 +22,7 @@ from navgpt_lite.geo.projection import LONLAT, apply, reproject
 from navgpt_lite.geo.raster import open_raster
 from navgpt_lite.geo.scene import Box, Scene, open_scene
 from navgpt_lite.roads import geometry
-from navgpt_lite.roads.road import Lines
+from navgpt_lite.roads.road import Lines, lines_of
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.tile import TileSpec
@@ -62,7 +62,7 @@ def make_blocks(source: Source, name: str, scene: Scene) -> list[Block]:
     ]
     if isinstance(source.labels, Path):
         return blocks
-    roads, tree = source.labels, shapely.STRtree(geometry.to_shapely(source.labels))
+    roads, tree = source.labels, shapely.STRtree(geometry.to_shapely(lines_of(source.labels)))
     near = (tree.query(shapely.box(*block.reach)) for block in blocks)
     return [
         replace(block, source=replace(source, labels=[roads[i] for i in sorted(indices)]))
@@ -89,7 +89,7 @@ def survey(block: Block, crops: float, seed: tuple[int, int]) -> tuple[Lines, ND
     windows["has_road"][tree.query(inner, "intersects")[0]] = True
     for i in np.setdiff1d(tree.query(boxes, "intersects")[0], np.flatnonzero(windows["has_road"])):
         near = [roads[j] for j in tree.query(boxes[i])]
-        windows["has_road"][i] = bool(tile_labels.tile_roads(near, x[i], y[i], 0, size))
+        windows["has_road"][i] = bool(tile_labels.tile_roads(near, x[i], y[i], 0, size, []))
 
     ground = apply(scene.transform, windows["corners"]).reshape(-1, 2)
     ground = reproject(ground, scene.crs, LONLAT) if scene.crs else ground
@@ -103,11 +103,15 @@ def cut(block: Block, roads: Lines, windows: NDArray) -> list[Row]:
     left, top, right, bottom = block.reach
     pixels, _ = scene.read(left, top, right - left, bottom - top)
     tree = shapely.STRtree(geometry.to_shapely(roads))
+    sources = [] if isinstance(block.source.labels, Path) else block.source.labels
+    source_tree = shapely.STRtree(geometry.to_shapely(lines_of(sources)))
     whole = max(scene.width, scene.height) <= size
     rows = []
     for x, y, symmetry in windows[["x", "y", "symmetry"]].tolist():
-        near = [roads[i] for i in tree.query(shapely.box(x, y, x + size, y + size))]
-        labels = tile_labels.tile_roads(near, x, y, symmetry, size)
+        box = shapely.box(x, y, x + size, y + size)
+        near = [roads[i] for i in tree.query(box)]
+        described = [sources[i] for i in source_tree.query(box, "intersects")]
+        labels = tile_labels.tile_roads(near, x, y, symmetry, size, described)
         image = dihedral_pixels(pixels[y - top :, x - left :][:size, :size], symmetry)
         name = block.name + ("" if whole else f"_{x}_{y}") + (f"_t{symmetry}" if symmetry else "")
         row = make_row(name, image, Sample(labels), block.source.image.name)
@@ -138,7 +142,7 @@ def _block_labels(block: Block, scene: Scene) -> tuple[Lines, Mask]:
     left, top, right, bottom = block.reach
     labels, labelled = block.source.labels, np.ones((bottom - top, right - left), bool)
     if not isinstance(labels, Path):
-        return labels, labelled
+        return lines_of(labels), labelled
     x0, y0 = max(left - MASK_MARGIN_PX, 0), max(top - MASK_MARGIN_PX, 0)
     x1, y1 = min(right + MASK_MARGIN_PX, scene.width), min(bottom + MASK_MARGIN_PX, scene.height)
     mask, known = read_labels(_open_mask(labels), scene, (x0, y0, x1, y1))

@@ -151,7 +151,7 @@ def _make_tile(
         pixels, valid = scene.read(0, 0, size, size)
     if valid.mean() < MIN_VALID_SHARE:
         return None
-    labels = tile_roads(on_valid_ground(roads, valid, (x, y)), x, y, 0, size)
+    labels = tile_roads(on_valid_ground(roads, valid, (x, y)), x, y, 0, size, [])
     row = make_row(f"{x // size}_{y // size}", pixels, Sample(labels), "service")
     transform = to_map @ Affine.translation(x, y)
     return row | {"x": x, "y": y, "crs": WEB_MERCATOR.to_string(), "transform": transform[:6]}

@@ -13,7 +13,7 @@ from navgpt_lite.geo.projection import LONLAT, apply, on_earth, reproject_box
 from navgpt_lite.geo.raster import open_raster
 from navgpt_lite.geo.scene import Scene, open_scene
 from navgpt_lite.road_files.road_file import read_pixel_csv
-from navgpt_lite.roads.road import Lines
+from navgpt_lite.roads.road import Lines, Road, Roads
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
 
@@ -25,7 +25,7 @@ class Source:
     """An image and its labels: a mask file, or roads in scene pixels."""
 
     image: Path
-    labels: Path | Lines
+    labels: Path | Roads
     coverage: shapely.Geometry | None = None  # the labelled ground; None: all of it
     crs: CRS | None = None  # for a file that declares none
 
@@ -70,7 +70,7 @@ def csv_sources(
             with open_scene(image, tile, crs) as scene:
                 roads = _in_own_pixels(roads, scene)
                 sources.append(
-                    Source(image, [apply(~scene.scale, road) for road in roads], crs=crs)
+                    Source(image, [Road(apply(~scene.scale, road)) for road in roads], crs=crs)
                 )
     return all_paired(sources, images, tables)
 

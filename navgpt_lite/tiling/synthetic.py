@@ -1,27 +1,30 @@
 """The dataset that `data.path: synthetic` means: painted scenes, cut as `build` cuts real ones."""
 
+import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import shapely
 from PIL import Image
 
 from navgpt_lite.dataset.writer import Row, check_replaceable, write_dataset
 from navgpt_lite.files import replacing
+from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import track
 from navgpt_lite.tiling.landscape import synthetic_scene
+from navgpt_lite.tiling.network import HIGHWAYS
 from navgpt_lite.tiling.sampling import Sampling
 from navgpt_lite.tiling.scenes import scene_rows
 from navgpt_lite.tiling.source import Source
 from navgpt_lite.tiling.workers import run_jobs
 
 TILE = TileSpec(size_px=224, resolution_m=1.0)
+LABELS = LabelSpec({"highway": HIGHWAYS}, overpasses=True, complete=True)
 SCENE_PX = 4 * TILE.size_px
 SEEDS = {"train": range(100, 150), "validation": range(200, 204), "test": range(300, 308)}
 CROPS = 2.5  # for each tile of area, which makes 2,000 training tiles
-UNSEEN_SEED, UNSEEN_PX = 1, 700
+UNSEEN_SEED, UNSEEN_PX = 38, 700  # one connected network, with every class and kind of crossing
 
 
 def synthetic_dataset(folder: str | Path) -> None:
@@ -32,20 +35,26 @@ def synthetic_dataset(folder: str | Path) -> None:
     folder = Path(folder)
     check_replaceable(folder)
     with replacing(folder) as draft, tempfile.TemporaryDirectory() as scenes:
-        write_dataset(draft, TILE, _rows(Path(scenes)))
-        unseen = _save_scene(draft / "scene.png", UNSEEN_SEED, UNSEEN_PX)
-        roads = shapely.to_geojson(shapely.MultiLineString(unseen.labels))
-        (draft / "scene.geojson").write_text(roads, encoding="utf-8")
+        write_dataset(draft, TILE, _rows(Path(scenes)), LABELS)
+        pixels, roads = synthetic_scene(UNSEEN_SEED, UNSEEN_PX)
+        Image.fromarray(pixels).save(draft / "scene.png")
+        lines = [{"type": "LineString", "coordinates": road.line.tolist()} for road in roads]
+        features = [
+            {"type": "Feature", "properties": road.attributes, "geometry": line}
+            for road, line in zip(roads, lines, strict=True)
+        ]
+        collection = {"type": "FeatureCollection", "features": features}
+        (draft / "scene.geojson").write_text(json.dumps(collection))
 
 
 def _rows(scenes: Path) -> Iterator[tuple[str, Row]]:
     for split, seeds in SEEDS.items():
-        jobs = [(scenes / f"scene{seed}.tif", seed, SCENE_PX) for seed in seeds]
+        jobs = [(scenes / f"scene{seed}.tif", seed) for seed in seeds]
         sources = list(track(run_jobs(_save_scene, jobs), f"Painting {split} scenes", len(jobs)))
         yield from scene_rows(sources, TILE, Sampling(split, CROPS))
 
 
-def _save_scene(path: Path, seed: int, size_px: int) -> Source:
-    pixels, roads = synthetic_scene(seed, size_px)
+def _save_scene(path: Path, seed: int) -> Source:
+    pixels, roads = synthetic_scene(seed, SCENE_PX)
     Image.fromarray(pixels).save(path)
     return Source(path, roads)

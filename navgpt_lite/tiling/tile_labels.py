@@ -7,15 +7,18 @@ import numpy as np
 import shapely
 from affine import Affine
 from numpy.typing import NDArray
+from shapely.ops import substring
 
 from navgpt_lite.geo.nodata import Mask
 from navgpt_lite.geo.projection import apply
 from navgpt_lite.roads import geometry
+from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.road import Lines, Road, Roads
 from navgpt_lite.roads.tile import Pixels
 
 SYMMETRIES = 8
 SLIVER_PX = 4
+APART_PX = 1.9  # more than a pixel's diagonal, and less than half a sliver
 MIN_VALID_SHARE = 0.9
 MIN_LABELLED_SHARE = 0.95
 
@@ -28,17 +31,46 @@ def is_labelled(boxes: NDArray[np.object_], coverage: shapely.Geometry | None) -
     return covered >= MIN_LABELLED_SHARE * shapely.area(boxes)
 
 
-def tile_roads(roads: Lines, x: int, y: int, symmetry: int, size_px: int) -> Roads:
-    """Return the roads of the tile at (x, y), as its caption holds them."""
-    inside = geometry.split_at_junctions(geometry.clip(roads, (x, y, x + size_px, y + size_px)))
+def tile_roads(lines: Lines, x: int, y: int, symmetry: int, size_px: int, sources: Roads) -> Roads:
+    """Return the roads of the tile at (x, y), as its caption holds them.
+
+    They take their attributes from the `sources` that `lines` were cut from.
+    """
+    box = x, y, x + size_px, y + size_px
+    inside = geometry.split_at_junctions(geometry.clip(lines, box))
     degree = geometry.degrees(inside)
     to_tile = dihedral(symmetry, size_px) @ Affine.translation(-x, -y)
     kept = [
-        apply(to_tile, road)
-        for road in inside
-        if min(degree[end] for end in geometry.ends(road)) > 1 or geometry.length(road) >= SLIVER_PX
+        apply(to_tile, line)
+        for line in inside
+        if min(degree[end] for end in geometry.ends(line)) > 1 or geometry.length(line) >= SLIVER_PX
     ]
-    return [Road(line) for line in geometry.canonical(kept, size_px)]
+    kept = geometry.canonical(_kept_apart(kept, size_px), size_px)
+    if not any(road.attributes for road in sources):
+        return [Road(line) for line in kept]
+    near = [
+        road.along(apply(to_tile, part))
+        for road in sources
+        for part in geometry.clip([road.line], box)
+    ]
+    return [road.along(road.line.round()) for road in inherit(kept, near)]
+
+
+def _kept_apart(lines: Lines, size_px: int) -> Lines:
+    """Shorten a road that rounding would join to another, as at an overpass on the border."""
+    taken: dict[geometry.Point, geometry.Point] = {}
+    degree, result = geometry.degrees(lines), []
+    for line in lines:
+        gaps = []
+        for end in geometry.ends(line):
+            x, y = (min(round(at), size_px - 1) for at in end)
+            is_cut = degree[end] == 1 and bool({x, y} & {0, size_px - 1})
+            gaps.append(APART_PX if is_cut and taken.setdefault((x, y), end) != end else 0)
+        if any(gaps):
+            whole = shapely.LineString(line)
+            line = shapely.get_coordinates(substring(whole, gaps[0], whole.length - gaps[1]))
+        result.append(line)
+    return result
 
 
 def dihedral_pixels(pixels: Pixels, symmetry: int) -> Pixels:

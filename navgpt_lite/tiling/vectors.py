@@ -13,7 +13,7 @@ from navgpt_lite.geo.scene import Scene, open_scene
 from navgpt_lite.road_files.coverage import runs_across
 from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import Box, from_shapely, to_shapely
-from navgpt_lite.roads.road import Lines
+from navgpt_lite.roads.road import Lines, Road
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.tiling.source import Source, all_paired, extent, lonlat_bounds
 
@@ -55,7 +55,7 @@ def vector_sources(
                 candidates = [c for c in shared if c.file.path == own or not c.file.maybe_pixels]
             outlines = {crs: _outline(scene, crs) for crs in {c.crs for c in candidates}}
             found = [candidate.on(scene, outlines[candidate.crs]) for candidate in candidates]
-            roads = [road for roads, _ in found for road in roads]
+            roads = [Road(road) for roads, _ in found for road in roads]
             coverage = shapely.union_all([area for _, area in found])
             if not roads and any(candidate.file.roads for candidate in candidates):
                 missed = missed or _no_overlap(candidates[0], scene)

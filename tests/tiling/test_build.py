@@ -94,7 +94,7 @@ def test_slivers_are_dropped_and_bridges_are_not_junctions():
     sliver, across, down = np.array(
         [[(-1, 2), (2, -1)], [(0, 30), (64, 30)], [(20, 0), (20, 64)]], float
     )
-    roads = tile_roads([sliver, across, down], 0, 0, 0, 64)
+    roads = tile_roads([sliver, across, down], 0, 0, 0, 64, [])
     assert [road.line.tolist() for road in roads] == [[[20, 0], [20, 63]], [[0, 30], [63, 30]]]
 
 
@@ -210,8 +210,8 @@ def test_a_dataset_names_a_missing_split_and_a_newer_or_damaged_manifest(build):
     out = build(split="test").out
     with pytest.raises(UserError, match="Its splits: test"):
         open_dataset(out).split("train")
-    (out / MANIFEST).write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match="format_version 2"):
+    (out / MANIFEST).write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(UserError, match="format_version 3"):
         open_dataset(out)
     for text in (json.dumps({"format_version": 1, "tile": {"size_px": 10**9}}), "[" * 9999):
         (out / MANIFEST).write_text(text)

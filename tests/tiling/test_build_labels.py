@@ -31,6 +31,7 @@ from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.road_files.road_file import read_pixel_csv, read_roads
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND
 from navgpt_lite.roads.geometry import to_shapely
+from navgpt_lite.roads.road import lines_of
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.tiling.builder import build_dataset
 from navgpt_lite.tiling.vectors import vector_sources
@@ -377,7 +378,7 @@ def test_spacenet_roads_land_within_half_a_pixel_of_the_challenge_table(shared):
     assert len(sources) == len(table)
     for source in sources:
         with open_scene(source.image, tile) as scene:
-            ours = shapely.multilinestrings(to_shapely(scene.to_source(source.labels)))
+            ours = shapely.multilinestrings(to_shapely(scene.to_source(lines_of(source.labels))))
         theirs = shapely.multilinestrings(to_shapely(table[pairing_key(source.image.stem)]))
         assert shapely.hausdorff_distance(ours, theirs) < 0.5, source.image.name
 

@@ -37,7 +37,7 @@ class Workload:
         pixels, roads = synthetic_scene(0, SCENE_PX)
         mask = Image.new("L", (SCENE_PX, SCENE_PX))
         for road in roads:
-            ImageDraw.Draw(mask).line(road.ravel().tolist(), 255, ROAD_PX)
+            ImageDraw.Draw(mask).line(road.line.ravel().tolist(), 255, ROAD_PX)
         Image.fromarray(pixels).save(self.root / "scene.tif")
         mapped = Image.open(self.scene or self.root / "scene.tif").convert("RGB")
         width, height = (min(side, MAPPED_PX) for side in mapped.size)
