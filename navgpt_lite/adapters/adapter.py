@@ -18,6 +18,7 @@ from navgpt_lite.adapters.manifest import (
     read_manifest,
 )
 from navgpt_lite.errors import UserError
+from navgpt_lite.model.digits.head import DigitsHead
 from navgpt_lite.model.encoders.encoder import Encoder
 from navgpt_lite.model.encoders.opening import open_encoder
 from navgpt_lite.model.hub import Repo, is_local, open_model, open_repo
@@ -51,6 +52,7 @@ def save_adapter(model: RoadModel, folder: Path, training: dict[str, Any] | None
             tile=model.tile,
             preprocessing=model.encoder.preprocessing,
             prompt_style=model.lm.prompter.style,
+            prompt=model.head.prompt_text if isinstance(model.head, DigitsHead) else None,
             bases=_base_checksums(model.encoder, model.lm.repo),
             files=list_files(draft),
             training=training or {},
@@ -67,7 +69,7 @@ def load_model(source: str | Path) -> RoadModel:
     fetch_files(repo, manifest)
     is_adapter = manifest.kind == "adapter"
     recipe = manifest.model if is_adapter else _merged_recipe(repo, manifest)
-    if repo.revision:
+    if repo.is_snapshot:
         _refuse_local_bases(repo, manifest.model)
 
     if is_adapter:
@@ -75,7 +77,7 @@ def load_model(source: str | Path) -> RoadModel:
 
     encoder = open_encoder(recipe, manifest.tile.size_px)
     encoder.preprocessing = replace(manifest.preprocessing, size_px=encoder.preprocessing.size_px)
-    lm = load_language_model(recipe, style=manifest.prompt_style)
+    lm = load_language_model(recipe, style=manifest.prompt_style, prompt=manifest.prompt)
     model = RoadModel(recipe, manifest.tile, encoder, lm)
 
     _restore(model.trainable_modules().state_dict(), repo, HEAD)

@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.encoders.encoder import Preprocessing
@@ -15,7 +15,8 @@ from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.tile import TileSpec
 
 MANIFEST = "navgpt_lite.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 2  # 1 has no `prompt`
+MAX_PROMPT_CHARACTERS = 2**14
 
 WHOLE_BYTES = 2**28  # a larger file is identified by samples, so that loading reads it only once
 SAMPLES, SAMPLE_BYTES = 1024, 2**13
@@ -25,12 +26,13 @@ TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 class Manifest(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = FORMAT_VERSION
     kind: Literal["adapter", "merged"]
     model: ModelRecipe  # with its base models pinned
     tile: TileSpec
     preprocessing: Preprocessing
     prompt_style: Style
+    prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)  # the digits head's, whole
     bases: dict[str, str]  # checksums of the "encoder" and "lm" weights that training saw
     files: dict[str, str]  # the model's own files, with their checksums
     training: dict[str, Any] = {}
@@ -44,7 +46,9 @@ class Manifest(BaseModel):
         return given
 
     def text(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        """Return the file, in today's format whichever it was read from."""
+        current = self.model_copy(update={"format_version": FORMAT_VERSION})
+        return current.model_dump_json(indent=2) + "\n"
 
 
 def read_manifest(repo: Repo) -> Manifest:
@@ -76,7 +80,7 @@ def fetch_files(repo: Repo, manifest: Manifest) -> None:
     """Make sure that each of a model's files is in `repo.folder`, as it was written."""
     for filename, expected in manifest.files.items():
         path = repo.find(filename)
-        if path and not repo.revision and not path.resolve().is_relative_to(repo.folder):
+        if path and not repo.revision and not repo.holds(path):
             raise UserError(f"{filename} in {repo.name} links outside it. Copy the file in.")
         if path is None or checksum([path]) != expected:
             fault = "damaged" if path else "missing"

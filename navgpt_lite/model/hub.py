@@ -30,6 +30,16 @@ class Repo:
         """A name that `open_repo` resolves to these same files, from any directory."""
         return f"{self.name}@{self.revision}" if self.revision else str(self.folder)
 
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether `folder` is in a Hub cache, however it was named."""
+        return self.folder.match("models--*/snapshots/*")
+
+    def holds(self, path: Path) -> bool:
+        """Whether a file is the repo's own. A snapshot's link to its blobs, or to the cache's."""
+        blobs = [self.folder.parents[up] / "blobs" for up in (1, 2)] if self.is_snapshot else []
+        return any(path.resolve().is_relative_to(home) for home in [self.folder, *blobs])
+
     def stamps(self, files: Callable[[], list[Path]]) -> list[tuple[int, int]]:
         """Return what changes when a local folder's `files` do. A commit's never change."""
         local = [] if self.revision else files()

@@ -6,7 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file, save_file
 from sketches import IMAGES, TILE, new_model, teach
 from transformers import AutoModelForCausalLM
@@ -195,7 +195,7 @@ def test_a_base_may_move_but_not_change(adapter, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest.update(format_version=2, more=1), "has format_version 2"),
+        (lambda manifest: manifest.update(format_version=3, more=1), "has format_version 3"),
         (lambda manifest: manifest.pop("tile"), "damaged at 'tile'"),
         (lambda manifest: manifest["tile"].update(size_px=10**9), "'tile': .* 16 to 4096 px"),
         (lambda manifest: manifest["model"].update(max_tokens=10**9), "at 'model.max_tokens'"),
@@ -253,6 +253,28 @@ def test_an_adapter_from_the_hub_may_not_name_local_bases(adapter, hub):
     hub.add("stranger/roads", adapter)
     with pytest.raises(UserError, match="names the local path"):
         load_model("stranger/roads")
+
+
+def test_a_snapshot_folder_in_the_hub_cache_opens_under_the_hubs_rules(
+    stocked_hub, adapter, tmp_path
+):
+    save_adapter(model := new_model(BLIP2, VICUNA), tmp_path / "run")
+    stocked_hub.add("mapper/roads", tmp_path / "run")
+    loaded = load_model(snapshot_download("mapper/roads", cache_dir=tmp_path / "cache"))
+    torch.testing.assert_close(loaded.head.state_dict(), model.head.state_dict())
+    stocked_hub.add("stranger/roads", adapter)
+    with pytest.raises(UserError, match="names the local path"):
+        load_model(snapshot_download("stranger/roads"))
+
+
+def test_an_adapter_keeps_its_prompt_whatever_the_date_or_the_template(tiny, tmp_path):
+    template = shutil.copytree(tiny.vicuna, tmp_path / "lm") / "chat_template.jinja"
+    template.write_text("{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}")
+    model = new_model(tiny.dinov2, tmp_path / "lm", four_bit=False)
+    assert model.head.prompt_text.startswith("26 Jul 2024 Find the roads")
+    save_adapter(model, tmp_path / "run")
+    template.write_text("Revised: {{ messages[0].content }}")
+    assert load_model(tmp_path / "run").head.prompt == model.head.prompt
 
 
 def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):

@@ -119,12 +119,12 @@ class DecodeState:
 
 
 def load_language_model(
-    recipe: ModelRecipe, weights: bool = True, style: Style | None = None
+    recipe: ModelRecipe, weights: bool = True, style: Style | None = None, prompt: str | None = None
 ) -> LanguageModel:
     """Load the layers that `recipe` draws with. Without `weights`, shapes on the meta device."""
     repo = open_repo(recipe.lm)
     config = _first_layers(repo, recipe.lm_layers)
-    prompter = load_prompter(repo, style)
+    prompter = load_prompter(repo, style, prompt)
     device = hardware.pick_device()
     options = {"dtype": hardware.pick_dtype(device), "attn_implementation": PACKED}
     if weights:

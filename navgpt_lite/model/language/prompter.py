@@ -28,6 +28,8 @@ VICUNA_V0_SYSTEM = (
     "The assistant gives helpful, detailed, and polite answers to the human's questions."
 )
 VICUNA_V0_NAME = re.compile(r"^vision-cair/vicuna|vicuna[^/]*v0[^/]*/?$", re.IGNORECASE)
+# Put before a chat template, this stops its clock, at the date that Llama's fall back on.
+STOPPED_CLOCK = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}\n"
 
 Style = Literal["template", "vicuna", "vicuna_v0"]
 
@@ -38,8 +40,12 @@ class Prompter:
 
     tokenizer: Any
     style: Style
+    recorded: str | None = None  # the prompt that an adapter was trained with
 
     def text(self, question: str) -> str:
+        """Return the prompt, which is the same on every day."""
+        if self.recorded:
+            return self.recorded
         if self.style == "template":
             return self._render(question)
         if self.style == "vicuna":
@@ -66,12 +72,13 @@ class Prompter:
     def _render(self, *turns: str) -> str:
         roles = ("user", "assistant")
         messages = [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
+        template = STOPPED_CLOCK + self.tokenizer.get_chat_template()
         return self.tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False
+            messages, chat_template=template, add_generation_prompt=True, tokenize=False
         )
 
 
-def load_prompter(repo: Repo, style: Style | None = None) -> Prompter:
+def load_prompter(repo: Repo, style: Style | None = None, recorded: str | None = None) -> Prompter:
     """Load the tokenizer alone. Its ids are the ones to trust, not the generation config's."""
     if not any(repo.find(filename) for filename in TOKENIZER_FILES):
         raise UserError(f"{repo.name} has no tokenizer. Check that model.lm is a language model.")
@@ -88,4 +95,4 @@ def load_prompter(repo: Repo, style: Style | None = None) -> Prompter:
     if style is None:
         is_v0 = VICUNA_V0_NAME.search(repo.name)
         style = "template" if tokenizer.chat_template else "vicuna_v0" if is_v0 else "vicuna"
-    return Prompter(tokenizer, style)
+    return Prompter(tokenizer, style, recorded)
