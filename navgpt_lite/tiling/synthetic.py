@@ -1,14 +1,13 @@
 """The dataset that `data.path: synthetic` means: painted scenes, cut as `build` cuts real ones."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
 
 from navgpt_lite.dataset.writer import Row, check_replaceable, write_dataset
-from navgpt_lite.files import replacing
+from navgpt_lite.files import replacing, scratch_beside
 from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import track
@@ -34,8 +33,8 @@ def synthetic_dataset(folder: str | Path) -> None:
     """
     folder = Path(folder)
     check_replaceable(folder)
-    with replacing(folder) as draft, tempfile.TemporaryDirectory() as scenes:
-        write_dataset(draft, TILE, _rows(Path(scenes)), LABELS)
+    with replacing(folder) as draft, scratch_beside(draft) as scenes:
+        write_dataset(draft, TILE, _rows(scenes), LABELS)
         pixels, roads = synthetic_scene(UNSEEN_SEED, UNSEEN_PX)
         Image.fromarray(pixels).save(draft / "scene.png")
         lines = [{"type": "LineString", "coordinates": road.line.tolist()} for road in roads]
