@@ -1,7 +1,7 @@
 """Exact operations on roads. Roads meet where they share a vertex, and nowhere else."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -53,6 +53,12 @@ def from_shapely(
     return [points[start:stop] for start, stop in pairwise(bounds)]
 
 
+def transformed(roads: Lines, convert: Callable[[Points], Points]) -> Lines:
+    """Move the vertices of all roads with one call of `convert`."""
+    stops = np.cumsum([len(road) for road in roads], dtype=int)
+    return np.split(convert(np.concatenate(roads)), stops[:-1]) if roads else []
+
+
 def to_segments(roads: Lines) -> tuple[Segments, NDArray[np.intp]]:
     """Return the segments of non-zero length, in order, and the index of the road of each."""
     points = np.concatenate([np.empty((0, 2)), *roads])
@@ -91,6 +97,16 @@ def project(points: Points, segments: Segments) -> tuple[Points, NDArray[np.floa
     shares = ((points - start) * step).sum(axis=1) / (step**2).sum(axis=1)
     shares[shares < END_SHARE], shares[shares > 1 - END_SHARE] = 0, 1
     return between(segments, shares[:, None])[:, 0], shares
+
+
+def crossings(segments: Segments) -> tuple[NDArray[np.intp], Points]:
+    """Return the (2, n) pairs of segments that touch without a shared vertex, and where."""
+    lines = shapely.linestrings(segments)
+    pairs = shapely.STRtree(lines).query(lines)
+    shared = (segments[pairs[0], :, None] == segments[pairs[1], None]).all(axis=3).any(axis=(1, 2))
+    pairs = pairs[:, ~shared & (pairs[0] < pairs[1])]
+    pairs = pairs[:, shapely.intersects(*lines[pairs])]
+    return pairs, shapely.get_coordinates(shapely.centroid(shapely.intersection(*lines[pairs])))
 
 
 def from_segments(segments: Segments) -> Lines:
