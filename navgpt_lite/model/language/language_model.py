@@ -23,6 +23,7 @@ from navgpt_lite.recipe import ModelRecipe
 
 LORA_SCALE = 2  # alpha / rank
 IDLE_SHARE = 1 / 8  # of the cache's rows
+MOST_CPU_PARAMETERS = 1e9  # a larger model does not fall back on the CPU unasked
 BLIP2_PARTS = ("vision_model.", "qformer.", "query_tokens", "language_projection.")
 
 # An older release, as a ready-made GPU image may hold, would ignore the cache and decode nonsense.
@@ -124,6 +125,7 @@ def load_language_model(
     """Load the layers that `recipe` draws with. Without `weights`, shapes on the meta device."""
     repo = open_repo(recipe.lm)
     config = _first_layers(repo, recipe.lm_layers)
+    _refuse_large_on_cpu(repo, config)
     prompter = load_prompter(repo, style, prompt)
     device = hardware.pick_device()
     options = {"dtype": hardware.pick_dtype(device), "attn_implementation": PACKED}
@@ -158,6 +160,15 @@ def load_language_model(
     if recipe.lora_rank and config.num_hidden_layers:
         attach_lora(model, recipe.lora_rank)
     return LanguageModel(model, prompter, repo).eval()
+
+
+def _refuse_large_on_cpu(repo: Repo, config: Any) -> None:
+    parameters = 12 * config.num_hidden_layers * config.hidden_size**2  # roughly
+    if parameters > MOST_CPU_PARAMETERS and (fault := hardware.unusable_card()):
+        raise UserError(
+            f"{fault} {repo.name} is very slow on a CPU; to run it there all the same, set "
+            f"{hardware.DEVICE_VARIABLE}=cpu."
+        )
 
 
 def _first_layers(repo: Repo, layers: int | None) -> PreTrainedConfig:
