@@ -48,6 +48,15 @@ def tiny(tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="session")
+def deep_lm(tmp_path_factory):
+    """The folder of a narrow Vicuna with all 32 layers, to count operations in."""
+    from random_checkpoints import write_vicuna
+
+    sizes = SMALL | {"num_hidden_layers": 32}
+    return str(write_vicuna(tmp_path_factory.mktemp("deep") / "vicuna", sizes))
+
+
 @pytest.fixture
 def hub(tmp_path_factory, monkeypatch):
     """An empty Hub on the loopback, which the client is signed in to, with an empty cache."""

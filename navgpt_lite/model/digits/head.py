@@ -6,24 +6,22 @@ BOS because that is where a stock BLIP-2 processor puts it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.nn import functional
 
+from navgpt_lite.model.device import upload
 from navgpt_lite.model.digits.grammar import Answer, Grammar
 from navgpt_lite.model.digits.token_loss import token_loss
 from navgpt_lite.model.head import Features, FeatureShape, Head
+from navgpt_lite.model.language.language_model import LanguageModel
+from navgpt_lite.model.pooling import pool_grid
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.sample import Sample
-
-if TYPE_CHECKING:
-    from navgpt_lite.model.language.language_model import LanguageModel
 
 QUESTIONS = {
     "coords": "Find the roads in this aerial image and give their image coordinates.",
@@ -43,7 +41,7 @@ class DigitsExample:
 
 
 class DigitsHead(Head[DigitsExample]):
-    def __init__(self, recipe: ModelRecipe, shape: FeatureShape, lm: "LanguageModel", size_px: int):
+    def __init__(self, recipe: ModelRecipe, shape: FeatureShape, lm: LanguageModel, size_px: int):
         super().__init__()
         self.task = recipe.task
         self.prompt_text = lm.prompter.text(QUESTIONS[recipe.task])
@@ -60,43 +58,41 @@ class DigitsHead(Head[DigitsExample]):
         text = write_caption(sample if self.task == "coords" else Sample([], sample.has_road))
         return DigitsExample([*self.grammar.encode(text), self.stop])
 
-    def prefix(self, lm: "LanguageModel", features: Features) -> Tensor:
+    def prefix(self, lm: LanguageModel, features: Features) -> Tensor:
         """Return what the model reads before it answers: (tiles, prefix_tokens, width)."""
         image = features[self.feature_names[0]].to(self.projection.weight)
         if self.feature_names == ("patches",):
-            pooled = functional.adaptive_avg_pool2d(image.permute(0, 3, 1, 2), self.grid)
-            image = pooled.flatten(2).transpose(1, 2)
-        prompt = lm.embed(self._ids(self.prompt)).expand(len(image), -1, -1)
+            image = pool_grid(image, self.grid)
+        prompt = lm.embed(self.prompt).expand(len(image), -1, -1)
         return torch.cat([self.projection(image).to(prompt.dtype), prompt], dim=1)
 
     def loss(
-        self, lm: "LanguageModel", features: Features, examples: Sequence[DigitsExample]
+        self, lm: LanguageModel, features: Features, examples: Sequence[DigitsExample]
     ) -> Tensor:
-        fed = lm.embed(self._ids([token for one in examples for token in one.answer[:-1]]))
-        pairs = zip(
-            self.prefix(lm, features), fed.split([one.tokens - 1 for one in examples]), strict=True
-        )
+        # A sample is its prefix and its answer less the last token, which is never read.
         lengths = [self.prefix_tokens + one.tokens - 1 for one in examples]
-        hidden = lm.forward_packed(torch.cat([part for pair in pairs for part in pair]), lengths)
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        order = np.argsort(np.argsort(positions >= self.prefix_tokens, kind="stable"))
+        fed = lm.embed([token for one in examples for token in one.answer[:-1]])
+        embeds = torch.cat([self.prefix(lm, features).flatten(0, 1), fed])
+        hidden = lm.forward_packed(embeds.index_select(0, self._ids(order)), lengths)
 
         # Answer tokens are found by place, never by id, so a stop token that is also pad counts.
-        ends = zip(accumulate(lengths), examples, strict=True)
-        places = [place for end, one in ends for place in range(end - one.tokens, end)]
+        places = self._ids(np.flatnonzero(positions >= self.prefix_tokens - 1))
         targets = self._ids([token for one in examples for token in one.answer])
-        return token_loss(hidden[self._ids(places)], lm.output_weight, targets)
+        return token_loss(lm, hidden.index_select(0, places), targets)
 
     @torch.no_grad()
-    def decode(self, lm: "LanguageModel", features: Features, max_tokens: int) -> list[Prediction]:
+    def decode(self, lm: LanguageModel, features: Features, max_tokens: int) -> list[Prediction]:
         vocabulary = sorted(self.grammar.vocabulary)
         column = {token: index for index, token in enumerate(vocabulary)}
-        weight = lm.output_weight[self._ids(vocabulary)].float()
+        output_layer = lm.output_layer(self._ids(vocabulary))
 
         state, prefix = lm.start_decoding(), self.prefix(lm, features)
         answers = rows = [Answer(self.grammar, max_tokens) for _ in prefix]
         hidden, read = state(prefix), 0
         while True:
-            with torch.autocast(hidden.device.type, enabled=False):
-                logits = functional.linear(hidden.float(), weight).cpu().numpy()
+            logits = output_layer(hidden).cpu().numpy()
             for answer, scores in zip(rows, logits, strict=True):
                 if len(answer.tokens) == read:
                     answer.choose(scores[[column[token] for token in answer.allowed]])
@@ -108,7 +104,7 @@ class DigitsHead(Head[DigitsExample]):
                 rows = [rows[row] for row in going]
             # Rows advance together to the next choice that any of them has, so none is padded.
             start, read = read, min(len(answer.tokens) for answer in rows)
-            hidden = state(lm.embed(self._ids([answer.tokens[start:read] for answer in rows])))
+            hidden = state(lm.embed([answer.tokens[start:read] for answer in rows]))
 
-    def _ids(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
-        return torch.tensor(ids, dtype=torch.long, device=self.projection.weight.device)
+    def _ids(self, ids: ArrayLike) -> Tensor:
+        return upload(np.asarray(ids, int), self.projection.weight.device)

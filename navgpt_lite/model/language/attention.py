@@ -1,16 +1,32 @@
-"""The language model's attention: over packed samples in training, and a cache in decoding."""
+"""The language model's attention: over packed samples in training, and a cache in decoding.
 
-from itertools import accumulate, pairwise
-from typing import Any
+transformers makes no mask and keeps no cache for it. Each pass gives its own `context` instead.
+"""
+
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicLayer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
 
-PACKED = "packed"  # an `attn_implementation`
-SPARE_TOKENS = 32
+ATTENTION = "navgpt_lite"  # an `attn_implementation`
+# Not cuDNN, which plans again for each new shape, and every step has one.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Context(Protocol):
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        """From (rows, heads, tokens, head width), return (rows, tokens, heads, head width)."""
 
 
 def attention_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
@@ -18,58 +34,47 @@ def attention_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else dtype
 
 
-class PreallocatedKVLayer(DynamicLayer):
-    """A layer's keys and values, with room to spare so that most steps copy only their own."""
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+) -> Tensor:
+    """Attend from the last tokens to at most `window` keys each. Shapes are `Context.attend`'s."""
+    (rows, heads, new, _), (_, key_heads, held, _) = query.shape, key.shape
+    groups, reach = heads // key_heads, min(window or held, held)
+    if new == held == reach:
+        key, value = repeat_heads(key, groups), repeat_heads(value, groups)
+        outputs = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+        return outputs.transpose(1, 2)
+    mask = None
+    if new > 1 or reach < held:
+        mask = query.new_ones(new, held, dtype=torch.bool).tril(held - new)
+        mask = mask.triu(held - new - reach + 1).repeat(groups, 1)
+    # Heads that share their keys go as more tokens of one head, so the cache is never copied.
+    grouped = query.reshape(rows, key_heads, groups * new, -1)
+    outputs = scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+    return outputs.reshape(rows, heads, new, -1).transpose(1, 2)
 
-    buffer: Tensor  # (2, rows, heads, tokens or more, head width)
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        new, held = torch.stack([key_states, value_states]), self.get_seq_length()
-        if not self.is_initialized:
-            self.buffer = new[..., :0, :].to(self.dtype)
-            self.is_initialized = True
-        tokens = held + new.shape[3]
-        if tokens > self.buffer.shape[3]:
-            spare = self.buffer.new_empty(
-                *new.shape[:3], tokens - held + SPARE_TOKENS, new.shape[4]
-            )
-            self.buffer = torch.cat([self.buffer[..., :held, :], spare], 3)
-        self.buffer[..., held:tokens, :] = new
-        self.keys, self.values = keys, values = self.buffer[..., :tokens, :]
-        return keys, values
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self.buffer = self.buffer.index_select(1, indices)
-        self.keys, self.values = self.buffer[..., : self.get_seq_length(), :]
+def repeat_heads(states: Tensor, groups: int) -> Tensor:
+    return states if groups == 1 else states.repeat_interleave(groups, dim=1)
 
 
 def _attend(
     module: Any,
-    query: Tensor,  # (rows, heads, tokens, head width), as are key and value
+    query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
-    lengths: list[int] | None = None,
-    **options: Any,
+    _mask: None,
+    *,
+    context: Context,
+    scaling: float,
+    sliding_window: int | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attend within each packed sample. One masked product would cost the square of them all."""
     dtype = attention_dtype(value.device, module.config.dtype)
-    parts = [part.to(dtype) for part in (query, key, value)]
-    samples: Any = [(*parts, mask)]
-    if lengths is not None:
-        spans = pairwise(accumulate(lengths, initial=0))
-        masks = [None if mask is None else mask[..., a:b, a:b] for a, b in spans]
-        samples = zip(*(part.split(lengths, 2) for part in parts), masks, strict=True)
-    with torch.autocast(value.device.type, enabled=False):
-        outputs = [sdpa_attention_forward(module, *sample, **options)[0] for sample in samples]
-    return torch.cat(outputs, 1).to(query.dtype), None
+    states = query.to(dtype), key.to(dtype), value.to(dtype)
+    with torch.autocast(value.device.type, enabled=False), sdpa_kernel(BACKENDS):
+        outputs = context.attend(module.layer_idx, *states, scaling, sliding_window)
+    return outputs.to(query.dtype), None
 
 
-AttentionInterface.register(PACKED, _attend)
-AttentionMaskInterface.register(PACKED, sdpa_mask)
+AttentionInterface.register(ATTENTION, _attend)

@@ -1,5 +1,6 @@
 """LoRA folded into a small model's layers while it decodes, when calls cost more than products."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,13 +11,12 @@ from torch import nn
 MAX_FOLDED_BYTES = 2**28  # folding copies the weights
 
 
-def _folded(adapted: Any) -> nn.Linear:
-    """Return a LoRA layer as one product, with the weight that `merge` would write."""
-    base, linear = adapted.base_layer, nn.Linear(1, 1, device="meta")
-    with torch.autocast(base.weight.device.type, enabled=False):
-        weight = adapted.get_delta_weight("default").add_(base.weight).to(base.weight.dtype)
-    linear.weight, linear.bias = nn.Parameter(weight, requires_grad=False), base.bias
-    return linear
+def _folded(adapted: Any) -> nn.Module:
+    """Return a LoRA layer as one plain layer, with the weight that `merge` would write."""
+    layer = copy.deepcopy(adapted.base_layer)
+    with torch.no_grad(), torch.autocast(layer.weight.device.type, enabled=False):
+        layer.weight.add_(adapted.get_delta_weight("default"))
+    return layer
 
 
 @contextmanager

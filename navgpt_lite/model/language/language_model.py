@@ -1,33 +1,31 @@
 """The frozen causal language model, with optional LoRA, driven by embeddings."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoModelForCausalLM,
-    BitsAndBytesConfig,
-    Cache,
-    PreTrainedConfig,
-)
-from transformers.utils.versions import require_version
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
 from navgpt_lite.model.hub import Repo, open_repo
-from navgpt_lite.model.language.attention import PACKED, PreallocatedKVLayer, attention_dtype
+from navgpt_lite.model.language.attention import ATTENTION, Context, attention_dtype
+from navgpt_lite.model.language.decode_state import DecodeState
+from navgpt_lite.model.language.families import logit_scale, read_lm_config
+from navgpt_lite.model.language.liger import use_liger
+from navgpt_lite.model.language.packing import pack
 from navgpt_lite.model.language.prompter import Prompter, Style, load_prompter
-from navgpt_lite.model.weights import beyond_layers, load_pretrained, read_config
+from navgpt_lite.model.weights import beyond_layers, load_pretrained
 from navgpt_lite.recipe import ModelRecipe
 
 LORA_SCALE = 2  # alpha / rank
-IDLE_SHARE = 1 / 8  # of the cache's rows
 MOST_CPU_PARAMETERS = 1e9  # a larger model does not fall back on the CPU unasked
 BLIP2_PARTS = ("vision_model.", "qformer.", "query_tokens", "language_projection.")
-
-# An older release, as a ready-made GPU image may hold, would ignore the cache and decode nonsense.
-require_version("transformers>=5.27", "Run `pip install` on navgpt_lite again.")
 
 
 class LanguageModel(nn.Module):
@@ -66,57 +64,51 @@ class LanguageModel(nn.Module):
         width = head_width * getattr(config, "num_key_value_heads", heads)
         return 2 * config.num_hidden_layers * width * self.attention_dtype.itemsize
 
-    def embed(self, ids: Tensor | list[int]) -> Tensor:
-        ids = torch.as_tensor(ids, dtype=torch.long, device=self.device)
-        return self.model.get_input_embeddings()(ids)
+    def embed(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return self.model.get_input_embeddings()(hardware.upload(np.array(ids, int), self.device))
 
-    def forward_packed(self, embeds: Tensor, lengths: list[int]) -> Tensor:
+    def output_layer(self, ids: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        """Return what gives float32 logits for hidden states: all, or unrounded those of `ids`."""
+        layer, scale = self.model.get_output_embeddings(), logit_scale(self.config)
+        weight, bias = layer.weight, layer.bias
+        if ids is not None:
+            weight, bias = weight[ids].float(), None if bias is None else bias[ids].float()
+
+        def logits(hidden: Tensor) -> Tensor:
+            with torch.autocast(self.device.type, enabled=False):
+                unscaled = functional.linear(hidden.to(weight.dtype), weight, bias).float()
+            return unscaled if scale == 1 else unscaled * scale
+
+        return logits
+
+    def forward_packed(self, embeds: Tensor, lengths: Sequence[int]) -> Tensor:
         """Return the hidden states (tokens, width) of samples laid end to end, each read alone."""
-        positions = torch.cat([torch.arange(length) for length in lengths]).to(self.device)
-        # With no attention mask, transformers finds the samples from where positions restart.
-        return self.run(
-            embeds[None], position_ids=positions[None], use_cache=False, lengths=lengths
-        )[0]
+        positions = hardware.upload(np.concatenate(list(map(np.arange, lengths))), self.device)
+        return self._run(embeds[None], positions, pack(lengths, self.device, self.dtype)).squeeze(0)
 
-    def start_decoding(self) -> "DecodeState":
-        return DecodeState(self)
+    def start_decoding(self) -> DecodeState:
+        return DecodeState(self._run)
 
-    def run(self, embeds: Tensor, **options: Any) -> Tensor:
+    def checkpoint_activations(self, above_tokens: int = 0) -> None:
+        """In a pass of more tokens, keep only each layer's input and compute the rest twice."""
+        for layer in self.model.base_model.layers:
+            layer.forward = partial(_checkpointed, layer.forward, above_tokens)
+
+    def _run(self, embeds: Tensor, positions: Tensor, context: Context) -> Tensor:
         # The residual stream of a model trained in bf16 can outgrow fp16.
         embeds = embeds.to(torch.float32 if self.dtype == torch.float16 else self.dtype)
         with hardware.autocast(self.device, self.dtype):
-            return self.model.base_model(inputs_embeds=embeds, **options).last_hidden_state
-
-    def checkpoint_activations(self) -> None:
-        """While training, keep only each layer's input and compute the rest twice."""
-        self.model.activation_checkpointing_enable({"use_reentrant": False})
+            return self.model.base_model(
+                inputs_embeds=embeds, position_ids=positions[None], use_cache=False, context=context
+            ).last_hidden_state
 
 
-class DecodeState:
-    """Decoding state for rows that advance in step, so that none is ever padded."""
-
-    def __init__(self, lm: LanguageModel) -> None:
-        layers: Any = [
-            PreallocatedKVLayer(lm.attention_dtype) for _ in range(lm.config.num_hidden_layers)
-        ]
-        self.lm, self.cache = lm, Cache(layers)
-        self.slots: Tensor | None = None  # the cache's row for each of ours; None: the same
-        self.held = 0  # the cache's rows, idle ones included
-
-    def __call__(self, embeds: Tensor) -> Tensor:
-        """Read (rows, tokens, width) more, and return each row's last hidden state."""
-        if self.slots is None:
-            self.held, self.slots = len(embeds), torch.arange(len(embeds), device=embeds.device)
-        padded = embeds.new_zeros(self.held, *embeds.shape[1:]).index_copy_(0, self.slots, embeds)
-        return self.lm.run(padded, cache=self.cache, use_cache=True)[self.slots, -1]
-
-    def keep(self, rows: Tensor) -> None:
-        """Go on with these rows. Others idle until enough have left to be worth a copy."""
-        assert self.slots is not None
-        self.slots = self.slots[rows.to(self.slots.device)]
-        if len(rows) <= (1 - IDLE_SHARE) * self.held:
-            self.cache.batch_select_indices(self.slots)
-            self.slots = None
+def _checkpointed(
+    forward: Any, above_tokens: int, hidden: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if torch.is_grad_enabled() and hidden.shape[1] > above_tokens:
+        return checkpoint(partial(forward, **kwargs), hidden, *args, use_reentrant=False)
+    return forward(hidden, *args, **kwargs)
 
 
 def load_language_model(
@@ -124,11 +116,11 @@ def load_language_model(
 ) -> LanguageModel:
     """Load the layers that `recipe` draws with. Without `weights`, shapes on the meta device."""
     repo = open_repo(recipe.lm)
-    config = _first_layers(repo, recipe.lm_layers)
+    config = read_lm_config(repo, recipe.lm_layers)
     _refuse_large_on_cpu(repo, config)
     prompter = load_prompter(repo, style, prompt)
     device = hardware.pick_device()
-    options = {"dtype": hardware.pick_dtype(device), "attn_implementation": PACKED}
+    options = {"dtype": hardware.pick_dtype(device), "attn_implementation": ATTENTION}
     if weights:
         if recipe.four_bit:
             options["quantization_config"] = BitsAndBytesConfig(
@@ -148,6 +140,7 @@ def load_language_model(
         model = load_pretrained(
             AutoModelForCausalLM, repo, is_spare, config=config, device_map=device, **options
         )
+        use_liger(model, device)
     else:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
@@ -169,30 +162,6 @@ def _refuse_large_on_cpu(repo: Repo, config: Any) -> None:
             f"{fault} {repo.name} is very slow on a CPU; to run it there all the same, set "
             f"{hardware.DEVICE_VARIABLE}=cpu."
         )
-
-
-def _first_layers(repo: Repo, layers: int | None) -> PreTrainedConfig:
-    config = read_config(repo)
-    if config.model_type == "blip-2":  # as `merge` writes
-        config = config.text_config
-    kinds = getattr(config, "layer_types", None) or []
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not (
-        hasattr(config, "rope_parameters") and set(kinds) <= {"full_attention", "sliding_attention"}
-    ):
-        raise UserError(
-            f"{repo.name} is a {config.model_type} model. "
-            "Set model.lm to a Llama-style causal language model, such as Vicuna, Qwen or SmolLM2."
-        )
-    if layers is not None:
-        if layers > config.num_hidden_layers:
-            raise UserError(
-                f"model.lm_layers is {layers}, but {repo.name} has {config.num_hidden_layers} "
-                "layers. Lower it, or leave it unset to use them all."
-            )
-        config.num_hidden_layers = layers
-        if kinds:
-            config.layer_types = kinds[:layers]
-    return config
 
 
 def attach_lora(model: nn.Module, rank: int, targets: str | list[str] = "all-linear") -> None:

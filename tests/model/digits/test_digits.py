@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +44,13 @@ def only(batch, row):
     return {name: values[row : row + 1] for name, values in batch.items()}
 
 
+def stock(lm):
+    """Return `lm` as plain transformers runs it."""
+    model = copy.deepcopy(lm.model)
+    model.set_attn_implementation("eager")
+    return model
+
+
 def teach(head, captions):
     rng = np.random.default_rng(0)
     return [head.example(parse_caption(text), rng) for text in captions]
@@ -76,7 +85,7 @@ def test_loss_and_gradient_are_the_stock_models_on_the_answer(
         assert torch.equal(prefix[image_tokens:], lm.embed(head.prompt))
         embeds = torch.cat([prefix, lm.embed(example.answer)])[None]
         labels = torch.tensor([[-100] * len(prefix) + example.answer])
-        expected += lm.model(inputs_embeds=embeds, labels=labels).loss * example.tokens
+        expected += stock(lm)(inputs_embeds=embeds, labels=labels).loss * example.tokens
     loss, weight = head.loss(lm, batch, examples), head.projection.weight
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x / 3, weight) for x in (loss, expected)))
@@ -99,7 +108,7 @@ def test_unconstrained_generate_writes_the_same_and_stops_though_pad_is_eos(over
     lm, head = overfit
     eos = lm.tokenizer.eos_token_id
     for prefix, caption in zip(head.prefix(lm, features(3)), CAPTIONS, strict=True):
-        tokens = lm.model.generate(
+        tokens = stock(lm).generate(
             inputs_embeds=prefix[None], do_sample=False, max_new_tokens=200, pad_token_id=eos
         )
         assert tokens[0].tolist() == [*lm.tokenizer.encode(caption, add_special_tokens=False), eos]
@@ -107,9 +116,9 @@ def test_unconstrained_generate_writes_the_same_and_stops_though_pad_is_eos(over
 
 def plain_constrained_greedy(lm, head, features, max_tokens):
     """One tile, one token a pass, the whole vocabulary, and no cache."""
-    answer, embeds = Answer(head.grammar, max_tokens), head.prefix(lm, features)
+    answer, embeds, model = Answer(head.grammar, max_tokens), head.prefix(lm, features), stock(lm)
     for place in range(max_tokens):
-        logits = lm.model(inputs_embeds=embeds).logits[0, -1]
+        logits = model(inputs_embeds=embeds).logits[0, -1]
         if place == len(answer.tokens) and answer.allowed:
             answer.choose(logits[answer.allowed].numpy())
         if place == len(answer.tokens):

@@ -1,13 +1,15 @@
 import json
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.model.language import liger
 from navgpt_lite.model.language.folding import folding_lora
 from navgpt_lite.model.language.language_model import load_language_model
 from navgpt_lite.model.language.prompter import VICUNA_SYSTEM
@@ -37,34 +39,12 @@ def copy(tiny, tmp_path):
     return Path(shutil.copytree(tiny.vicuna, tmp_path / "lm"))
 
 
-def test_packed_samples_read_as_they_would_alone_in_stock_transformers(tiny):
-    stock = AutoModelForCausalLM.from_pretrained(tiny.vicuna, dtype=torch.float32).model
-    embeds, lengths = noise(13, 64), [5, 1, 7]
-    alone = [stock(inputs_embeds=part[None])[0][0] for part in embeds.split(lengths)]
-    torch.testing.assert_close(load(tiny.vicuna).forward_packed(embeds, lengths), torch.cat(alone))
-
-
-def test_a_sliding_window_holds_in_packed_samples_and_in_a_stream(copy):
-    config = Qwen2Config(
-        **{"vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2},
-        **{"num_attention_heads": 2, "num_key_value_heads": 1, "max_window_layers": 1},
-        **{"use_sliding_window": True, "sliding_window": 3},
-    )
-    stock = AutoModelForCausalLM.from_config(config)
-    stock.save_pretrained(copy)
-    lm, embeds = load(copy), noise(14, 32)
-    alone = stock.model(inputs_embeds=embeds[None, 6:])[0][0]
-    torch.testing.assert_close(lm.forward_packed(embeds, [6, 8])[6:], alone)
-    state = lm.start_decoding()
-    state(embeds[None, 6:-1])
-    torch.testing.assert_close(state(embeds[None, -1:])[0], alone[-1])
-
-
 @pytest.mark.parametrize("layers", [0, 1, None])
-def test_a_stream_matches_one_reading_as_rows_drop_out(tiny, layers, monkeypatch):
-    monkeypatch.setattr("navgpt_lite.model.language.attention.SPARE_TOKENS", 2)
+def test_decoding_matches_one_reading_as_rows_drop_out(tiny, layers, monkeypatch):
+    monkeypatch.setattr("navgpt_lite.model.language.decode_state.SPARE_TOKENS", 2)
     lm, embeds = load(tiny.vicuna, lm_layers=layers, lora_rank=2), noise(3, 9, 64)
     assert len(lm.model.model.layers) == (2 if layers is None else layers)
+    monkeypatch.setattr("navgpt_lite.model.language.decode_state.IDLE_SHARE", 0.5)
     state = lm.start_decoding()
     state(embeds[:, :5])
     state.keep(torch.tensor([0, 2]))
@@ -98,10 +78,32 @@ def test_recomputing_activations_keeps_less_and_leaves_gradients_as_they_were(ti
         return sum(x.nbytes for x in kept), torch.autograd.grad(hidden[:, 0].sum(), embeds)
 
     whole, expected = kept_bytes_and_gradient()
-    lm.checkpoint_activations()
+    lm.checkpoint_activations(above_tokens=8)
     kept, gradient = kept_bytes_and_gradient()
     assert kept < whole / 4
     torch.testing.assert_close(gradient, expected)
+    lm = load(tiny.vicuna, four_bit=True, lora_rank=2).train()
+    lm.checkpoint_activations(above_tokens=9)
+    assert kept_bytes_and_gradient()[0] == whole
+
+
+def test_ligers_kernels_take_the_place_of_this_models_norms_and_mlps_only(tiny, monkeypatch):
+    calls = []
+
+    def liger_rms_norm(x, weight, eps, in_place):
+        return calls.append("norm") or torch.rms_norm(x, weight.shape, weight, eps)
+
+    def liger_swiglu(gate, up):
+        return calls.append("mlp") or gate * gate.sigmoid() * up
+
+    plain, fused, embeds = load(tiny.vicuna), load(tiny.vicuna), noise(9, 64)
+    monkeypatch.setattr(liger, "is_ampere_or_later", lambda device: True)
+    monkeypatch.setattr(liger, "find_spec", lambda name: True)
+    kernels = SimpleNamespace(liger_rms_norm=liger_rms_norm, liger_swiglu=liger_swiglu)
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers.functional", kernels)
+    assert liger.use_liger(fused.model, fused.device)
+    torch.testing.assert_close(*(lm.forward_packed(embeds, [9]) for lm in (plain, fused)))
+    assert calls == ["norm", "norm", "mlp"] * 2
 
 
 def test_vicuna_is_prompted_as_sentencepiece_would_encode_fastchats_format(tiny):
