@@ -12,4 +12,3 @@ train:
   epochs: 3
   batch_size: 8
   learning_rate: 5e-4
-  memory_gib: 8

@@ -18,4 +18,3 @@ train:
   decay: cosine
   decay_to: 0.33
   weight_decay: 0.05
-  memory_gib: 8

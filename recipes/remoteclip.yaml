@@ -4,7 +4,8 @@
 # pointer head. Any open_clip vision transformer can take its place: see docs/models.md.
 output: runs/remoteclip
 model:
-  encoder: open_clip:ViT-L-14:chendelong/RemoteCLIP/RemoteCLIP-ViT-L-14.pt
+  # QuickGELU, as in the OpenAI model that its authors load these weights into to evaluate them.
+  encoder: open_clip:ViT-L-14-quickgelu:chendelong/RemoteCLIP/RemoteCLIP-ViT-L-14.pt
   encoder_layers: [8, 18]
   lm: HuggingFaceTB/SmolLM2-135M-Instruct
   lm_layers: 2

@@ -25,6 +25,7 @@ SIZED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "bincount",
 class Counts:
     waits: list = field(default_factory=list)  # each as "name at file:line"
     operations: Counter = field(default_factory=Counter)  # by aten name; views launch nothing
+    casts_of_weights: int = 0
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def counting(*on_card):
         for tensor in [one] if isinstance(one, Tensor) else [*one.parameters(), *one.buffers()]:
             tensor.on_card = True
     counts = Counts()
-    with _Waits(counts.waits), _Operations(counts.operations):
+    with _Waits(counts.waits), _Operations(counts):
         yield counts
 
 
@@ -89,11 +90,14 @@ class _Waits(TorchFunctionMode):
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self, operations):
+    def __init__(self, counts):
         super().__init__()
-        self.operations = operations
+        self.counts = counts
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
         if not function.is_view:
-            self.operations[function.overloadpacket.__name__] += 1
+            self.counts.operations[name] += 1
+        if name in ("to", "_to_copy") and isinstance(args[0], torch.nn.Parameter):
+            self.counts.casts_of_weights += 1
         return function(*args, **(kwargs or {}))

@@ -16,6 +16,7 @@ USER = "mapper"
 class StoredRepo:
     private: bool = False
     gated: bool = False
+    refusal: tuple[str, int] | None = None  # the status of requests whose path has this part
     license: str | None = None
     commits: dict = field(default_factory=dict)  # sha -> {path: bytes}, oldest first
 
@@ -65,6 +66,8 @@ class Handler(BaseHTTPRequestHandler):
         repo = self.server.repos.get(repo_id)
         if repo is None or (repo.private and not self.signed_in):
             return self.refuse(404, "RepoNotFound")
+        if repo.refusal and repo.refusal[0] in self.path:
+            return self.reply({}, repo.refusal[1])
         sha = repo.sha if revision in (None, "main") else revision
         if sha not in repo.commits:
             return self.refuse(404, "RevisionNotFound")

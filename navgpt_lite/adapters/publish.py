@@ -114,6 +114,10 @@ def _explaining(repo_id: str) -> Iterator[None]:
             f"the Hub cannot be reached to push {repo_id}. Connect, with HF_HUB_OFFLINE unset."
         ) from error
     except errors.HfHubHTTPError as error:
+        if error.response.status_code == 429:
+            raise UserError(
+                f"the Hub had too many requests to take {repo_id}. Push again in a few minutes."
+            ) from error
         if error.response.status_code not in (401, 403):
             raise
         raise UserError(

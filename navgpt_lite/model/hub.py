@@ -14,6 +14,13 @@ from navgpt_lite.errors import UserError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each one file, or shards and an index
 CONFIGS = ("config.json", "open_clip_config.json", "navgpt_lite.json")
+REFUSALS = {
+    401: "Your token is not valid. Run `hf auth login`, or correct HF_TOKEN.",
+    403: "Your token may not read it, or a proxy forbids it. Check the token's permissions, "
+    "which for a gated repo must include gated repos, then run `hf auth login`.",
+    429: "There were too many requests. Wait a few minutes, and run `hf auth login` for a "
+    "higher limit. Finished downloads are kept.",
+}
 
 
 @dataclass(frozen=True)
@@ -148,10 +155,17 @@ def explaining(name: str) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise UserError(f"{name}: the Hub has no such revision. Check the part after @.") from error
     except (
+        errors.HfHubHTTPError,
         errors.LocalEntryNotFoundError,
         errors.OfflineModeIsEnabled,
         httpx.TransportError,
     ) as error:
+        # The client tries its cache after a refusal, and then reports only that that failed too.
+        for cause in (error, error.__cause__):
+            if isinstance(cause, errors.HfHubHTTPError):
+                status = cause.response.status_code
+                advice = REFUSALS.get(status, "Run the same command again later.")
+                raise UserError(f"the Hub refused {name} (HTTP {status}). {advice}") from error
         raise UserError(
             f"{name} is not a folder here or whole in the cache, and the Hub cannot be reached. "
             "Connect once, with HF_HUB_OFFLINE unset, to download it, or give a local folder."

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
@@ -89,17 +88,11 @@ def save_tensors(
 ) -> None:
     """Write a safetensors file, which appears whole or not at all."""
     plain = {key: tensor.detach().contiguous().cpu() for key, tensor in tensors.items()}
-    try:
-        with replacing(path) as draft:
-            draft.touch()
-            mode = draft.stat().st_mode  # safetensors would make it private, whatever the umask
-            save_file(plain, draft, {"format": "pt", **(header or {})})
-            draft.chmod(mode)
-    except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"could not write {path}: {error}\n"
-            "  If the disk is full, free some space and run the same command to carry on."
-        ) from None
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would make it private, whatever the umask
+        save_file(plain, draft, {"format": "pt", **(header or {})})
+        draft.chmod(mode)
 
 
 def fill(module: nn.Module, tensors: dict[str, Tensor], name: str) -> None:

@@ -1,6 +1,7 @@
 """The output folder of a run: whose it is, and whether a command may carry on in it."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,9 @@ FREE_KEYS = {
     "push.repo",
     "push.public",
 }
+# The inputs that hold each base's name, with its revision if it is from the Hub.
+BASE_INPUTS = {"encoder": "the encoder's source", "lm": "the language model"}
+HUB_REVISION = re.compile(r"@[0-9a-f]{40}\b")
 ELSEWHERE = "Choose another folder with output=DIR"
 
 
@@ -95,6 +99,15 @@ def claim_folder(recipe: Recipe) -> Iterator[None]:
         _update_record(output, finished=True)
     finally:
         lock.release()
+
+
+def pin_bases(recipe: Recipe) -> Recipe:
+    """Return `recipe` with the revisions that its checkpoints were trained on, if it has any."""
+    record = _read_record(recipe.output) if list_checkpoints(recipe.output) else None
+    inputs = (record or {}).get("inputs", {})
+    names = {key: str(inputs.get(name)) for key, name in BASE_INPUTS.items()}
+    pinned = {key: name for key, name in names.items() if HUB_REVISION.search(name)}
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update=pinned)})
 
 
 def check_inputs(output: Path, fingerprints: dict[str, str]) -> None:

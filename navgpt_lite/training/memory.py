@@ -5,19 +5,21 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from navgpt_lite.model.device import is_ampere_or_later
 from navgpt_lite.model.digits.token_loss import CHUNK_BYTES
 from navgpt_lite.model.encoders.encoder import Encoder
 from navgpt_lite.model.road_model import RoadModel
 
 GIB = 2**30
-MAX_MICRO_TOKENS = {"cuda": 8192, "cpu": 1536}  # larger micro-batches are no faster
+MAX_MICRO_TOKENS = {"cuda": 8192, "mps": 4096, "cpu": 1536}  # larger micro-batches are no faster
 NF4_BYTES = 0.516  # four bits, and a double-quantized scale for each block
 TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
 POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
 QFORMER_TILE_BYTES = 30_000_000  # when it is trained, in fp32
+PADDING = 1.3  # without FlashAttention, samples of like length are padded to one
 USABLE_SHARE = 0.9  # of a limit; the rest is for the allocator's fragments
 # A card holds its context and workspaces; a CPU, the libraries and its compiled kernels.
-RUNTIME_BYTES = {"cuda": 0.6 * GIB, "cpu": 1.3 * GIB}
+RUNTIME_BYTES = {"cuda": 0.6 * GIB, "mps": 1.3 * GIB, "cpu": 1.3 * GIB}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Memory:
     """How training fits in `limit_bytes`: the size of its micro-batches, and what they take."""
 
     micro_tokens: int
-    recompute: bool  # activation checkpointing
+    recompute: bool  # whether some tile is over `micro_tokens`, and must be checkpointed to fit
     peak_bytes: float
     limit_bytes: float
 
@@ -33,16 +35,16 @@ class Memory:
 def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: int) -> Memory:
     """Size micro-batches for tiles of up to `longest` tokens, and `step_tokens` in a step.
 
-    Activations are recomputed only if the longest tile does not fit otherwise.
+    A tile that does not fit goes alone, and only its activations are recomputed.
     """
     fixed = RUNTIME_BYTES[model.device.type] + _weight_bytes(model)
     fixed += CHUNK_BYTES if model.recipe.head == "digits" else 0
     room = USABLE_SHARE * limit_bytes - fixed
-    recompute = longest * _token_bytes(model, recompute=False) > room
-    per_token = _token_bytes(model, recompute)
-    tokens = max(1, min(int(room / per_token), MAX_MICRO_TOKENS[model.device.type]))
-    peak = fixed + max(longest, min(tokens, step_tokens)) * per_token
-    return Memory(tokens, recompute, peak, limit_bytes)
+    kept, recomputed = (_token_bytes(model, recompute) for recompute in (False, True))
+    tokens = max(1, min(int(room / kept), MAX_MICRO_TOKENS[model.device.type]))
+    recompute = longest * kept > room
+    most = max(min(tokens, step_tokens) * kept, longest * (recomputed if recompute else kept))
+    return Memory(tokens, recompute, fixed + most, limit_bytes)
 
 
 def encoding_bytes(encoder: Encoder) -> float:
@@ -69,7 +71,8 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     config, size = model.lm.config, 2 if model.dtype == torch.bfloat16 else 4
     width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
     # Two norms in fp32; the query, key, value and attention's output; the gated MLP.
-    attention_size = model.lm.attention_dtype.itemsize
+    padding = 1 if is_ampere_or_later(model.device) else PADDING
+    attention_size = padding * model.lm.attention_dtype.itemsize
     layer = 2 * 4 * width + 4 * attention_size * width + 3 * size * inner
     if model.recipe.lora_rank:
         layer += size * (2 * width + inner)  # the inputs of the linear layers
