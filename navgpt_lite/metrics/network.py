@@ -62,6 +62,7 @@ class Network:
         distinct = _number(pairs)[0]
         is_node = np.bincount(pairs[distinct].ravel(), minlength=len(ids)) != 2
         is_node[ids[goes_on != np.roll(goes_on, 1)]] = True
+        is_node[ids[1:-1][ids[:-2] == ids[2:]]] = True  # a line turns back on itself
         cuts = np.flatnonzero(is_node[ids])
         is_new = np.isin(cuts[:-1], segments[distinct])
         spans = zip(cuts[:-1][is_new], cuts[1:][is_new], strict=True)

@@ -16,12 +16,13 @@ def labelled_ground(lines: NDArray[np.object_]) -> shapely.Geometry:
     if not (span := _span(hull)):
         return hull
     cell = span / GAP_CELLS
-    points, owners = shapely.get_coordinates(shapely.segmentize(lines, cell), return_index=True)
+    points, owners = shapely.get_coordinates(shapely.segmentize(lines, cell / 2), return_index=True)
     x, y = ((points - points.min(axis=0)) // cell).astype(int).T
     crossed = np.zeros((GAP_CELLS + 1, GAP_CELLS + 1), bool)
     crossed[x, y] = True
     numbers = ndimage.label(crossed, np.ones((3, 3)))[0][x, y]
-    districts = [lines[np.unique(owners[numbers == number])] for number in np.unique(numbers)]
+    numbers = numbers[np.unique(owners, return_index=True)[1]]  # one for each line
+    districts = [lines[numbers == number] for number in np.unique(numbers)]
     long = [one for one in map(_hull, districts) if _span(one) > ACROSS * span]
     # Between a lone through road and other roads as long lies countryside, and not a gap.
     is_rural = len(long) > 1 and any(one.area < THIN * _span(one) ** 2 for one in long)

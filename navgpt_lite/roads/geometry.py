@@ -31,6 +31,10 @@ def ends(road: Line) -> tuple[Point, Point]:
     return (road.item(0, 0), road.item(0, 1)), (road.item(-1, 0), road.item(-1, 1))
 
 
+def vertices(road: Line) -> list[Point]:
+    return [(x, y) for x, y in road.tolist()]
+
+
 def degrees(roads: Lines) -> Counter[Point]:
     """Count the road ends at each node of roads that are split at junctions."""
     return Counter(end for road in roads for end in ends(road))

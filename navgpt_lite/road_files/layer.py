@@ -1,0 +1,141 @@
+"""A file's features as they are stored: geometries of any kind, and columns."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyogrio
+import shapely
+from numpy.typing import NDArray
+from pyogrio.errors import DataLayerError
+from rasterio.crs import CRS
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.geo.projection import LONLAT, reproject_box
+from navgpt_lite.roads.geometry import Box, from_shapely
+from navgpt_lite.roads.road import Road, Roads, Value
+from navgpt_lite.terminal import log
+
+MOST_LOOPS_SHARE = 0.25  # of the lines; where polygons are commoner, they are not roads
+SAMPLE_FEATURES = 10_000  # read from a file that lies elsewhere, to say where
+
+
+@dataclass(frozen=True)
+class Layer:
+    geometries: NDArray[np.object_]
+    columns: Mapping[str, Sequence[Any]]  # None where a feature has no value
+    crs: CRS | None
+    plain_geojson: bool = False  # it names no CRS, and so is WGS 84 by default
+
+    def take(self, rows: NDArray[np.intp]) -> Self:
+        columns = {name: [values[row] for row in rows] for name, values in self.columns.items()}
+        return replace(self, geometries=self.geometries[rows], columns=columns)
+
+    def roads(self, path: Path, attributes: Sequence[str] | None, quiet: bool = False) -> Roads:
+        """Return each line and each loop that has a length, and report what else there is."""
+        parts, rows = self.geometries, np.arange(len(self.geometries))
+        while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
+            parts, owners = shapely.get_parts(parts, return_index=True)
+            rows = rows[owners]
+        kinds = np.where(shapely.is_empty(parts), -1, shapely.get_dimensions(parts))
+        if not np.isfinite(shapely.get_coordinates(parts)).all():
+            raise UserError(
+                f"{path} holds coordinates that are not numbers. Remove those features."
+            )
+        if (kinds >= 0).any() and not (kinds == 1).any():
+            raise UserError(
+                f"{path} holds {'polygons' if 2 in kinds else 'points'}, not lines. Give road "
+                "centerlines, or rasterize road polygons and give them as --masks."
+            )
+        is_loop = self._loops(parts, rows, kinds)
+        parts = parts.copy()
+        parts[is_loop] = shapely.get_exterior_ring(parts[is_loop])
+        kept = ((kinds == 1) | is_loop) & (shapely.length(parts) > 0)
+        counts = {
+            "with a null or broken geometry": shapely.is_missing(self.geometries).sum(),
+            "of no length": ((kinds == 1) & ~kept).sum(),
+            "that are points": (kinds == 0).sum(),
+            "that are polygons": ((kinds == 2) & ~kept).sum(),
+        }
+        if not quiet:
+            for reason, count in counts.items():
+                if count:
+                    log.warning(f"Skipped {count:,} feature(s) of {path} {reason}.")
+            if is_loop.any():
+                log.info(f"Read {is_loop.sum():,} polygon(s) of {path} as loops of road.")
+        names = list(self.columns if attributes is None else attributes)
+        return [
+            Road(line, attributes=self.values(row, names))
+            for line, row in zip(from_shapely(parts[kept]), rows[kept], strict=True)
+        ]
+
+    def values(self, row: int, names: Sequence[str]) -> dict[str, Value]:
+        pairs = ((name, _plain(self.columns[name][row])) for name in names)
+        return {name: value for name, value in pairs if value is not None}
+
+    def _loops(self, parts: NDArray, rows: NDArray, kinds: NDArray) -> NDArray[np.bool_]:
+        """Tell closed roads stored as polygons from buildings, squares and a study area."""
+        is_loop, lines, names = np.zeros(len(parts), bool), parts[kinds == 1], list(self.columns)
+        if 2 not in kinds:
+            return is_loop
+        seen: dict[str, set[Value]] = {}
+        for row in rows[kinds == 1]:
+            for name, value in self.values(row, names).items():
+                seen.setdefault(name, set()).add(value)
+
+        def like_the_lines(name: str, value: Value) -> bool:
+            is_class = isinstance(value, str) and 2 * len(seen.get(name, ())) <= len(lines)
+            return name in seen and (value in seen[name] or not is_class)
+
+        tree, is_alike = shapely.STRtree(lines), is_loop.copy()
+        for index in np.flatnonzero(kinds == 2):
+            values = self.values(rows[index], names)
+            if "highway" in values:
+                is_loop[index] = values.get("area") != "yes"
+            elif all(like_the_lines(*pair) for pair in values.items()):
+                is_alike[index] = 2 * len(tree.query(parts[index].envelope, "covers")) < len(lines)
+        return is_loop | (is_alike & (is_alike.sum() <= MOST_LOOPS_SHARE * len(lines)))
+
+
+def box_in(crs: CRS | None, near: Box | None, bounds: Sequence[float] | None) -> Box | None:
+    """Return `near` in a file's CRS, or None where one box could miss features around 180°."""
+    if not (near and crs):
+        return None
+    wraps = not -180 <= near[0] < near[2] <= 180 or (bounds and bounds[2] > 180)
+    return None if crs.is_geographic and wraps else reproject_box(near, LONLAT, crs)
+
+
+def passing(columns: Mapping[str, Sequence[Any]], where: str, path: Path) -> NDArray[np.intp]:
+    """Return the rows that pass a filter in GDAL's SQL, for the formats that GDAL does not read."""
+    rows = [
+        dict(zip(columns, map(_plain, row), strict=True))
+        for row in zip(*columns.values(), strict=True)
+    ]
+    features = [{"type": "Feature", "properties": r | {"_row": n}} for n, r in enumerate(rows)]
+    if columns and not features:
+        return np.empty(0, np.intp)
+    table = json.dumps({"type": "FeatureCollection", "features": features}).encode()
+    try:
+        return pyogrio.raw.read(table, where=where)[3][-1]
+    except (ValueError, DataLayerError):
+        raise bad_filter(path, where, list(columns)) from None
+
+
+def bad_filter(path: Path, where: str, fields: Sequence[str]) -> UserError:
+    return UserError(
+        f"{path} cannot be filtered by {where!r}. Write SQL such as \"highway = 'primary'\" "
+        f"on its fields: {', '.join(fields) or 'none'}."
+    )
+
+
+def _plain(value: Any) -> Value | None:
+    """Return a column's value as a Python number or text; None if it is null or blank."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, list | dict):
+        return json.dumps(value, default=str, ensure_ascii=False)
+    if isinstance(value, int | float):
+        return value if abs(value) < np.inf else None
+    return str(value) if value is not None and str(value).strip() else None

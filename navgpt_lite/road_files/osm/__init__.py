@@ -1,0 +1,1 @@
+"""OpenStreetMap files: read with their ids, and written for review in JOSM."""
