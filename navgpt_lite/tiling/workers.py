@@ -17,17 +17,20 @@ from navgpt_lite.errors import UserError
 T = TypeVar("T")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def run_jobs(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> Iterator[T]:
     """Yield `work(*job)` for each job, in order, holding only a few results at a time."""
-    linux = sys.platform == "linux"
-    workers = min(len(jobs), len(os.sched_getaffinity(0)) if linux else os.cpu_count() or 1)
+    workers = min(len(jobs), usable_cores())
     if workers <= 1:
         yield from starmap(work, jobs)
         return
     # Forked workers start at once, and need no `if __name__ == "__main__"` in the caller's script.
-    context = multiprocessing.get_context("fork" if linux else "spawn")
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     try:
-        with ProcessPoolExecutor(workers, context, _follow_parent) as pool:
+        with ProcessPoolExecutor(workers, context, follow_parent) as pool:
             running: deque[Future[T]] = deque()
             for job in jobs:
                 running.append(pool.submit(work, *job))
@@ -42,7 +45,7 @@ def run_jobs(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> Iterato
         ) from None
 
 
-def _follow_parent() -> None:
+def follow_parent() -> None:
     """Leave Ctrl-C to the parent, and end when it does, even if it is killed."""
 
     def watch() -> None:
