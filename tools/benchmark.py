@@ -1,9 +1,9 @@
-"""Time training, decoding, mapping and building, side by side with their rivals.
+"""Time training, decoding and building, side by side with their rivals.
 
 On a CPU the models are those of recipes/cpu.yaml. On CUDA they are those of recipes/pointer.yaml
 at their true size with random weights, which needs no network and 20 GB of disk.
 
-    python tools/benchmark.py [train] [decode] [scene] [build] [key=value ...] [--json]
+    python tools/benchmark.py [train] [decode] [build] [key=value ...] [--json]
 """
 
 import argparse
@@ -15,39 +15,43 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from benchmarks import build, decode, scene, train
+from benchmarks import build, decode, train
+from benchmarks.peak import on_card
 from benchmarks.race import Figures, Race, apart
 from benchmarks.workload import Workload
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
+from navgpt_lite.model.device import pick_device
 from navgpt_lite.terminal import log
 
-PARTS = {"train": train, "decode": decode, "scene": scene, "build": build}
+PARTS = {"train": train, "decode": decode, "build": build}
 MARK = "<!-- figures -->"
-TILES = 128 if torch.cuda.is_available() else 32
+CPU_TILES, CARD_TILES = 32, 128
+RIVALS = {
+    "default": "transformers as it comes",
+    "tuned": "transformers, tuned",
+    "tuned_grouped": "transformers, tuned, in batches of one length",
+    "tuned_singly": "transformers, tuned, a tile at a time",
+    "ours": "**navgpt_lite**",
+    "pointer": "**navgpt_lite**, with the pointer head",
+    "build": "A scene",
+    "ten_times": "Ten times its area",
+}
 
 
 def as_markdown(parts: list[Figures], cpu_time: bool) -> Iterator[str]:
-    on_card = torch.cuda.is_available()
-    device = torch.cuda.get_device_name() if on_card else f"{torch.get_num_threads()} CPU thread(s)"
-    yield f"{'Processor' if cpu_time else 'Wall-clock'} time on {device}.\n"
-    yield "| Part | Rival | Median s | Range s | Peak GiB |\n|---|---|--:|--:|--:|"
+    device = pick_device()
+    name = f"{torch.get_num_threads()} CPU thread(s)" if device.type == "cpu" else "Apple's GPU"
+    clock = "Processor" if cpu_time else "Wall-clock"
+    yield f"{clock} time on {torch.cuda.get_device_name() if on_card() else name}.\n"
+    yield "| Work | Run | Median s | Range s | Peak GiB |\n|---|---|--:|--:|--:|"
     for part in parts:
         for name, run in part["rivals"].items():
             times = f"{run['seconds']:.2f} | {run['fastest']:.2f} to {run['slowest']:.2f}"
-            yield f"| {part['part']} | {name} | {times} | {run['peak_gib']:.2f} |"
-    yield "\n| Part | Figure | Value |\n|---|---|---|"
-    for part in parts:
-        for key, value in part.items():
-            if key not in ("part", "rivals"):
-                yield f"| {part['part']} | `{key}` | {_as_text(value)} |"
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{name} {_as_text(one)}" for name, one in value.items())
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+            yield f"| {part['part'].title()} | {RIVALS[name]} | {times} | {run['peak_gib']:.2f} |"
+    yield ""
+    yield from (f"- {PARTS[part['part']].summary(part)}" for part in parts)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -57,14 +61,8 @@ def main(argv: list[str] | None = None) -> int:
     add = parser.add_argument
     add("words", nargs="*", metavar="PART | key=value", help="default: every part")
     add("--data", metavar="DIR", help="take the tiles from this dataset; default: synthetic")
-    add("--model", metavar="MODEL", help="a pointer to map with; default: one trained in seconds")
-    add(
-        "--scene",
-        type=Path,
-        metavar="IMAGE",
-        help="an image whose corner is mapped; default: synthetic",
-    )
-    add("--tiles", type=int, default=TILES, help=f"how many to train on; default: {TILES}")
+    tiles = CARD_TILES if on_card() else CPU_TILES
+    add("--tiles", type=int, default=tiles, help=f"how many to train on; default: {tiles}")
     add("--rounds", type=int, default=3, help="runs of each rival; default: 3")
     add("--into", type=Path, metavar="PAGE", help="also replace the tables in this Markdown page")
     add("--cpu-time", action="store_true", help="count processor time, for a busy machine")
@@ -76,15 +74,14 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"there is no part {unknown.pop()!r}: choose among {', '.join(PARTS)}")
     if min(args.tiles, args.rounds) < 1:
         parser.error("--tiles and --rounds are 1 or more")
-    for path in filter(None, (args.scene, args.into)):
-        if not path.is_file():
-            parser.error(f"there is no file {path}")
+    if args.into and not args.into.is_file():
+        parser.error(f"there is no file {args.into}")
     if args.into and args.into.read_text(encoding="utf-8").count(MARK) != 2:
         parser.error(f"{args.into} needs {MARK} before and after its tables")
 
     parts = []
     with tempfile.TemporaryDirectory(prefix="benchmark-") as root:
-        workload = Workload(Path(root), args.tiles, overrides, args.data, args.model, args.scene)
+        workload = Workload(Path(root), args.tiles, overrides, args.data)
         apart(workload.prepare)
         for name in names:
             log.info(name)

@@ -1,29 +1,28 @@
-"""Train, save, merge and decode the paper's stack at its true size, with random weights.
+"""Train, save, predict with and merge the paper's stack at its true size, with random weights.
 
 ViT-g, the Q-Former and a 7B Llama are written in the real repos' layouts, so nothing is
-downloaded. It runs on CUDA if there is a card, and needs 36 GB of disk while it runs.
+downloaded. It needs 36 GB of disk. A card is used if there is one, with only 8 GiB left free.
 
     python tools/check_full_size.py [--scratch DIR]
 """
 
 import argparse
 import json
-import multiprocessing
 import os
-import resource
 import shutil
 import tempfile
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
-from random_checkpoints import VICUNA_7B, write_blip2, write_vicuna
+from benchmarks.peak import Peak, on_card
+from benchmarks.race import Figures, apart
+from PIL import Image
+from random_checkpoints import write_full_size
 
 from navgpt_lite.adapters.adapter import load_model
 from navgpt_lite.adapters.manifest import read_manifest
@@ -31,6 +30,8 @@ from navgpt_lite.adapters.merging import write_merged
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.dataset.writer import make_row, write_dataset
 from navgpt_lite.files import CACHE_VARIABLE
+from navgpt_lite.mapping.mapper import map_roads
+from navgpt_lite.model.device import CONTEXT_BYTES, free_bytes, pick_device
 from navgpt_lite.model.hub import open_repo
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.recipe_file import load_recipe
@@ -47,33 +48,39 @@ STEPS = 2
 DISK_BYTES = 36e9
 MAX_HOST_GIB, MAX_CARD_GIB, MAX_PROJECTION_MB = 20, 8, 13
 ESTIMATE_TOLERANCE, LOSS_TOLERANCE = 0.2, 0.02  # relative
-# A card gets the recipes' own batches and crowded tiles; a CPU the least that tries every part.
-ON_CARD = torch.cuda.is_available()
-TILES, MOST_ROADS = (24, 24) if ON_CARD else (2, 1)
-BATCH = [] if ON_CARD else ["train.batch_size=1"]
-
-Figures = dict[str, Any]
-
-
-def write_bases(root: Path) -> Figures:
-    write_blip2(root / "blip2", {}, {})
-    write_vicuna(root / "vicuna", VICUNA_7B)
-    return {"checkpoints_gb": _bytes(root) / 1e9}
+MERGED_GIB = 17  # what a card needs to hold the merged model
+CARD_TILES, MOST_ROADS, CARD_SCENE_PX, CARD_ANSWER_TOKENS = 24, 24, 560, 320
+COLUMNS = {
+    "card_gib": "Card GiB",
+    "own_gib": "Own GiB",
+    "resident_gib": "Resident GiB",
+    "seconds": "Seconds",
+}
+RESULTS = {
+    "adapter_mb": "adapter of {:.1f} MB",
+    "estimate_gib": "estimated at {:.1f} GiB",
+    "tokens_a_second": "{:.0f} tokens a second",
+    "roads": "{} roads",
+    "loss": "loss {:.3f}",
+    "merged_gb": "merged folder of {:.1f} GB",
+}
 
 
 def write_tiles(root: Path) -> None:
+    """A card gets crowded tiles, and a CPU the least that tries every part."""
     rng, rows = np.random.default_rng(0), []
-    for number in range(TILES):
+    for number in range(CARD_TILES if on_card() else 2):
         roads = [np.array([[0.0, 9 * n], [60, 9 * n]]) for n in range(number % MOST_ROADS + 1)]
         pixels = rng.integers(256, size=(TILE.size_px, TILE.size_px, 3), dtype=np.uint8)
         rows.append(("train", make_row(str(number), pixels, Sample(list(map(Road, roads))), "")))
-    write_dataset(root / "data", TILE, rows)
+    write_dataset(root / "tiles", TILE, rows)
 
 
 def train(root: Path, name: str) -> Figures:
     bases = [f"model.encoder={root / 'blip2'}", f"model.lm={root / 'vicuna'}"]
-    places = [f"data.path={root / 'data'}", f"output={root / name}"]
-    recipe = load_recipe(name, [*bases, *places, *BATCH, f"train.max_steps={STEPS}"])
+    places = [f"data.path={root / 'tiles'}", f"output={root / name}"]
+    batch = [] if on_card() else ["train.batch_size=1"]
+    recipe = load_recipe(name, [*bases, *places, *batch, f"train.max_steps={STEPS}"])
     estimate = dry_run(recipe).memory.peak_bytes
     result = train_model(recipe)
     last = json.loads((result.output / "metrics.jsonl").read_text().splitlines()[-1])
@@ -81,9 +88,18 @@ def train(root: Path, name: str) -> Figures:
     return {
         "adapter_mb": sum(path.stat().st_size for path in adapter) / 1e6,
         "estimate_gib": estimate / GIB,
-        "seconds_a_step": result.seconds / result.steps,
         "tokens_a_second": last["tokens_per_second"],
     }
+
+
+def predict(root: Path, name: str) -> Figures:
+    """Map noise. Random weights seldom stop, so the answers' length is set here."""
+    side, tokens = (CARD_SCENE_PX, CARD_ANSWER_TOKENS) if on_card() else (TILE.size_px, 8)
+    pixels = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(root / "noise.png")
+    model = load_model(root / name)
+    model.recipe = model.recipe.model_copy(update={"max_tokens": tokens})
+    return {"roads": len(map_roads(model, root / "noise.png").roads)}
 
 
 def merge(root: Path, name: str) -> Figures:
@@ -101,7 +117,7 @@ def run_merged(root: Path) -> Figures:
 @torch.no_grad()
 def _answer(model: RoadModel, root: Path) -> Figures:
     """Score and decode one tile. Random weights leave near ties, so the loss is what to compare."""
-    tiles = open_dataset(root / "data").split("train")
+    tiles = open_dataset(root / "tiles").split("train")
     features = model.encoder([tiles.image(0)], model.feature_names)
     example = model.example(tiles.samples[0], np.random.default_rng(0))
     loss = model(features, [example]).item() / example.tokens
@@ -114,79 +130,100 @@ def _bytes(folder: Path) -> int:
 
 
 def _measured(stage: Callable[..., Figures], *arguments: Any) -> Figures:
-    """`resident_gib` includes the mapped weight files, which the system can drop when it must."""
-    process, own_bytes = psutil.Process(), 0
-
-    def watch() -> None:
-        nonlocal own_bytes
-        while True:
-            memory = process.memory_info()
-            own_bytes = max(own_bytes, memory.rss - memory.shared)
-            time.sleep(0.05)
-
-    threading.Thread(target=watch, daemon=True).start()
-    figures = stage(*arguments)
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    if ON_CARD:
-        figures["card_gib"] = torch.cuda.max_memory_reserved() / GIB
-    return figures | {
-        "own_gib": own_bytes / GIB,
-        "resident_gib": usage.ru_maxrss * 1024 / GIB,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-    }
+    peak, start = Peak(), time.perf_counter()
+    figures = stage(*arguments) | {"seconds": time.perf_counter() - start}
+    memory = {"own_gib": peak.own_gib, "resident_gib": peak.resident_gib}
+    return figures | memory | ({"card_gib": peak.card_gib} if on_card() else {})
 
 
-def in_own_process(title: str, stage: Callable[..., Figures], *arguments: Any) -> Figures:
-    """Run and print one stage. A new process gives it a peak of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        figures = pool.submit(_measured, stage, *arguments).result()
-    print(title)
-    for key, value in figures.items():
-        print(f"  {key:16} {value if isinstance(value, str) else round(value, 3)}", flush=True)
+def run_stage(title: str, stage: Callable[..., Figures], *arguments: Any) -> Figures:
+    """Run one stage and print its row. A new process gives it a peak of its own."""
+    figures = apart(_measured, stage, *arguments)
+    sizes = [f"{figures[key]:.1f}" if key in figures else "" for key in COLUMNS]
+    results = [text.format(figures[key]) for key, text in RESULTS.items() if key in figures]
+    print(f"| {title} | {' | '.join(sizes)} | {'; '.join(results)} |", flush=True)
     return figures
 
 
-def judge(name: str, trained: Figures, adapter: Figures, merged: Figures) -> dict[str, bool]:
-    peak = max(stage["resident_gib"] for stage in (trained, adapter, merged))
-    drift = abs(merged["loss"] / adapter["loss"] - 1)
-    checks = {
-        f"every stage stays within {MAX_HOST_GIB} GiB": peak <= MAX_HOST_GIB,
-        f"merging moves the loss by {drift:.2%}": drift <= LOSS_TOLERANCE,
-    }
+@contextmanager
+def small_card() -> Iterator[None]:
+    """Hold all but `MAX_CARD_GIB` of the card, as another program might."""
+    spare = free_bytes(pick_device()) - MAX_CARD_GIB * GIB if on_card() else 0
+    ballast = torch.empty(max(0, spare), dtype=torch.uint8, device=pick_device())
+    yield
+    del ballast
+    torch.cuda.empty_cache()
+
+
+def judge(name: str, stages: dict[str, Figures]) -> dict[str, bool]:
+    trained, peak = stages["train"], max(stage["resident_gib"] for stage in stages.values())
+    checks = {f"every stage stays within {MAX_HOST_GIB} GiB": peak <= MAX_HOST_GIB}
+    if "merged" in stages:
+        drift = abs(stages["merged"]["loss"] / stages["merge"]["loss"] - 1)
+        checks[f"merging moves the loss by {drift:.2%}"] = drift <= LOSS_TOLERANCE
     if name == "coords":
         is_small = trained["adapter_mb"] <= MAX_PROJECTION_MB
         checks[f"the adapter is at most {MAX_PROJECTION_MB} MB"] = is_small
-    if ON_CARD:
+    if "card_gib" in trained:
+        for stage in ("train", "predict"):
+            needed = stages[stage]["card_gib"] + CONTEXT_BYTES / GIB
+            checks[f"{stage} fits in {MAX_CARD_GIB} GiB"] = needed <= MAX_CARD_GIB
         error = abs(trained["estimate_gib"] / trained["card_gib"] - 1)
-        checks[f"training fits in {MAX_CARD_GIB} GiB"] = trained["card_gib"] <= MAX_CARD_GIB
         checks[f"the dry run's estimate is off by {error:.0%}"] = error <= ESTIMATE_TOLERANCE
     return {f"{name}: {claim}": holds for claim, holds in checks.items()}
+
+
+def check(root: Path) -> dict[str, bool]:
+    """Print a table of the stages, and return what they show."""
+    apart(write_full_size, root)
+    write_tiles(root)
+    print(f"| Stage | {' | '.join(COLUMNS.values())} | Result |\n|---|--:|--:|--:|--:|---|")
+    checks = {}
+    for name in RECIPES:
+        with small_card():
+            stages = {
+                "train": run_stage(f"{name}: train in 4 bits", train, root, name),
+                "predict": run_stage(f"{name}: predict", predict, root, name),
+            }
+        stages["merge"] = run_stage(f"{name}: merge", merge, root, name)
+        if on_card() and free_bytes(pick_device()) < MERGED_GIB * GIB:
+            print(f"| {name}: decode when merged | | | | | not run: the card is too small |")
+        else:
+            stages["merged"] = run_stage(f"{name}: decode when merged", run_merged, root)
+        shutil.rmtree(root / "merged")
+        checks |= judge(name, stages)
+    print()
+    return checks
+
+
+def report(checks: dict[str, bool]) -> int:
+    print("| Check | Result |\n|---|---|")
+    for claim, holds in checks.items():
+        print(f"| {claim} | {'ok' if holds else '**FAILED**'} |")
+    return 0 if all(checks.values()) else 1
+
+
+def parse_with_scratch(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    parser.add_argument("--scratch", type=Path, default=Path(), metavar="DIR", help="default: here")
+    args = parser.parse_args()
+    if not args.scratch.is_dir() or shutil.disk_usage(args.scratch).free < DISK_BYTES:
+        parser.error(f"--scratch must be a folder with {DISK_BYTES / 1e9:.0f} GB free")
+    return args
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="full-size-", dir=parent) as folder:
+        os.environ[CACHE_VARIABLE] = str(Path(folder, "features").resolve())
+        yield Path(folder).resolve()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--scratch", type=Path, default=Path(), metavar="DIR", help="default: here")
-    scratch = parser.parse_args().scratch
-    if not scratch.is_dir() or shutil.disk_usage(scratch).free < DISK_BYTES:
-        parser.error(f"--scratch must be a folder with {DISK_BYTES / 1e9:.0f} GB free")
-
-    checks: dict[str, bool] = {}
-    with tempfile.TemporaryDirectory(prefix="full-size-", dir=scratch) as folder:
-        root = Path(folder).resolve()
-        os.environ[CACHE_VARIABLE] = str(root / "features")
-        in_own_process("Random base models", write_bases, root)
-        write_tiles(root)
-        for name in RECIPES:
-            trained = in_own_process(f"{name}: train in 4 bits", train, root, name)
-            adapter = in_own_process(f"{name}: load, decode and merge", merge, root, name)
-            merged = in_own_process(f"{name}: decode with the merged model", run_merged, root)
-            shutil.rmtree(root / "merged")
-            checks |= judge(name, trained, adapter, merged)
-    for claim, holds in checks.items():
-        print("ok    " if holds else "FAILED", claim)
-    return 0 if all(checks.values()) else 1
+    with scratch_folder(parse_with_scratch(parser).scratch) as root:
+        return report(check(root))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,13 @@ CORPUS = [
 ]
 
 
+def write_full_size(root: Path) -> None:
+    """Write ViT-g with its Q-Former and a 7B Llama, unless `root` has them."""
+    if not (root / "vicuna").exists():
+        write_blip2(root / "blip2", {}, {})
+        write_vicuna(root / "vicuna", VICUNA_7B)
+
+
 def write_blip2(
     folder: Path, vision: dict[str, int], qformer: dict[str, int], sharded: bool = False
 ) -> Path:

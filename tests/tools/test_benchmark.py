@@ -1,10 +1,14 @@
 import json
 import os
+import runpy
+from pathlib import Path
+from unittest.mock import MagicMock
 
 import benchmark
 import pytest
+import torch
 from accelerate.state import AcceleratorState
-from benchmarks import decode, race, scene, train, workload
+from benchmarks import decode, race, train, workload
 
 
 def here(function, *arguments):
@@ -19,13 +23,12 @@ def here(function, *arguments):
 @pytest.fixture
 def small(tiny, monkeypatch):
     """Arguments for the least that tries every part, all in this process."""
-    for module in (benchmark, race, train, decode, scene):
+    for module in (benchmark, race, train, decode):
         monkeypatch.setattr(module, "apart", here)
     monkeypatch.setattr(os, "environ", os.environ.copy())  # the rivals set variables
     monkeypatch.setattr(workload, "SCENE_PX", 256)
     monkeypatch.setattr(workload, "LARGER", 4)
     monkeypatch.setattr(decode, "BATCH_TILES", 2)
-    monkeypatch.setattr(scene, "STAND_IN_EPOCHS", 1)
     bases = [f"model.encoder={tiny.dinov2}", f"model.lm={tiny.vicuna}", "model.encoder_layers=[2]"]
     return [*bases, "train.batch_size=2", "--tiles", "2", "--rounds", "1"]
 
@@ -35,7 +38,7 @@ def test_the_rivals_do_the_same_work_and_a_page_gets_their_tables(small, tmp_pat
     page.write_text(f"Before\n{benchmark.MARK}\nstale\n{benchmark.MARK}\nAfter\n")
     assert benchmark.main([*small, "--json", "--into", str(page)]) == 0
     parts = {part["part"]: part for part in map(json.loads, capsys.readouterr().out.splitlines())}
-    assert list(parts) == ["train", "decode", "scene", "build"]
+    assert list(parts) == ["train", "decode", "build"]
 
     tokens, losses = parts["train"]["answer_tokens"], parts["train"]["loss"]
     for name in train.BASELINES:
@@ -46,7 +49,18 @@ def test_the_rivals_do_the_same_work_and_a_page_gets_their_tables(small, tmp_pat
 
     before, tables, after = page.read_text().split(benchmark.MARK)
     assert (before, after) == ("Before\n", "\nAfter\n")
-    assert "| scene | mapping |" in tables and "stale" not in tables
+    assert "| Decode | **navgpt_lite** |" in tables and "stale" not in tables
+
+
+def test_on_a_card_no_process_is_forked_and_importing_the_tools_leaves_cuda_alone(monkeypatch):
+    monkeypatch.setattr(race, "on_card", lambda: True)
+    monkeypatch.setattr(race, "ProcessPoolExecutor", pools := MagicMock())
+    race.apart(print)
+    assert pools.call_args.args[1].get_start_method() == "spawn"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("asked on import"))
+    for path in Path(benchmark.__file__).parent.glob("benchmarks/*.py"):
+        runpy.run_path(path)
+    runpy.run_path(benchmark.__file__)
 
 
 def test_a_speedup_is_over_the_fastest_form_of_a_baseline():

@@ -1,1 +1,1 @@
-"""The parts of tools/benchmark.py. Each has `measure(workload, race)`, which returns figures."""
+"""The parts of tools/benchmark.py. Each has `measure(workload, race)`, and `summary(figures)`."""

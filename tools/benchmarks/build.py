@@ -25,6 +25,10 @@ def measure(workload: Workload, race: Race) -> Figures:
     }
 
 
+def summary(figures: Figures) -> str:
+    return f"The larger build writes {figures['tiles_a_second']:.0f} tiles a second."
+
+
 def build(workload: Workload, image: Path, mask: Path) -> Work:
     out = workload.new_folder()
     return lambda: build_dataset(image, out, masks=mask, split="train").splits["train"].tiles

@@ -7,7 +7,7 @@ lengths that a trained model's have. Whether they choose alike is checked apart,
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchmarks.peak import on_card
 from benchmarks.race import Figures, Race, Work, apart, speedups
 from benchmarks.stock import StockModel
 from benchmarks.workload import Workload
@@ -30,20 +31,6 @@ Script = list[int]  # the tokens that an answer is steered to begin with
 
 BATCH_TILES = 32
 CHECKED_TILES, CHECKED_TOKENS = 8, 64
-
-
-@dataclass(frozen=True)
-class Switches:
-    attention: str = "sdpa"
-    batch_tiles: int = BATCH_TILES
-    merge_lora: bool = False
-    cache: str = "dynamic"
-
-
-# On CUDA a static cache makes `generate` compile its steps, and 4-bit weights take no merging.
-TUNED = (
-    Switches(cache="static") if torch.cuda.is_available() else Switches("eager", merge_lora=True)
-)
 
 
 class Steered(Answer):
@@ -60,10 +47,10 @@ class Steered(Answer):
 def measure(workload: Workload, race: Race) -> Figures:
     apart(_encode, workload)
     figures, captions = race(
-        {"tuned": partial(stock, workload, TUNED), "ours": partial(ours, workload)}
+        {"tuned": partial(stock, workload, True), "ours": partial(ours, workload)}
     )
     # The slowest by far, so it runs only once.
-    figures |= replace(race, rounds=1)({"default": partial(stock, workload, Switches())})[0]
+    figures |= replace(race, rounds=1)({"default": partial(stock, workload, False)})[0]
     if captions["ours"] != captions["tuned"]:
         raise RuntimeError("the rivals were steered to the same captions, but wrote others")
     plain, own = apart(_unsteered, workload)
@@ -74,6 +61,14 @@ def measure(workload: Workload, race: Race) -> Figures:
         "answers_checked": len(plain),
         "answers_equal": sum(a == b for a, b in zip(plain, own, strict=True)),
     }
+
+
+def summary(figures: Figures) -> str:
+    return (
+        f"On {figures['tiles']} tiles, digits decode {figures['speedup_over_tuned']:.1f} times as "
+        f"fast as the tuned baseline. {figures['answers_equal']} of "
+        f"{figures['answers_checked']} unsteered answers equal plain greedy decoding's."
+    )
 
 
 def ours(workload: Workload, steered: bool = True) -> Work:
@@ -91,17 +86,19 @@ def ours(workload: Workload, steered: bool = True) -> Work:
     return work
 
 
-def stock(workload: Workload, switches: Switches, steered: bool = True) -> Work:
+def stock(workload: Workload, tuned: bool, steered: bool = True) -> Work:
     model, features, scripts = _inputs(workload, steered)
     grammar, stop, max_tokens = model.head.grammar, model.head.stop, model.recipe.max_tokens
-    rival = StockModel(model, switches.attention).eval()
-    if switches.merge_lora and model.recipe.lora_rank:
+    rival = StockModel(model, tuned).eval()
+    # On CUDA a static cache makes `generate` compile its steps. 4-bit weights take no merging.
+    cache = "static" if tuned and on_card() else "dynamic"
+    if tuned and model.recipe.lora_rank and not model.recipe.four_bit:
         rival.lm = rival.lm.merge_and_unload()
 
     @torch.no_grad()
     def work() -> list[str]:
         captions, waiting = [], iter(scripts)
-        for batch in _batches(features, switches.batch_tiles):
+        for batch in _batches(features, BATCH_TILES):
             with autocast(rival.device, rival.dtype):
                 prefix = rival.prefix(batch)
                 answers = [Steered(waiting, grammar, max_tokens) for _ in prefix]
@@ -113,7 +110,7 @@ def stock(workload: Workload, switches: Switches, steered: bool = True) -> Work:
                     do_sample=False,
                     eos_token_id=stop,
                     pad_token_id=stop,
-                    cache_implementation=switches.cache,
+                    cache_implementation=cache,
                 )
             captions += [write_caption(answer.prediction()) for answer in answers]
         return captions
@@ -161,7 +158,7 @@ def _inputs(workload: Workload, steered: bool) -> tuple[Any, Features, list[Scri
 def _unsteered(workload: Workload) -> tuple[list[str], list[str]]:
     """Return plain greedy answers and ours, in float32: in 16 bits, rounding breaks near ties."""
     with patch("navgpt_lite.model.device.pick_dtype", lambda device: torch.float32):
-        return stock(workload, Switches(), steered=False)(), ours(workload, steered=False)()
+        return stock(workload, False, steered=False)(), ours(workload, steered=False)()
 
 
 def _batches(features: Features, size: int) -> Iterator[Features]:

@@ -2,7 +2,8 @@
 
 import bitsandbytes  # noqa: F401
 import datasets  # noqa: F401
+import peft  # noqa: F401
 import transformers.models.dinov2.modeling_dinov2
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-from benchmarks import build, decode, scene, train  # noqa: F401
+from benchmarks import build, decode, train  # noqa: F401

@@ -1,8 +1,9 @@
 """Timing rivals in turn, each run in a new process so that none inherits a warm cache or a peak."""
 
+import importlib
 import multiprocessing
 import os
-import resource
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -12,8 +13,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from benchmarks.peak import Peak, on_card
+from navgpt_lite.model.device import pick_device
+from navgpt_lite.model.process import tune_process
 from navgpt_lite.terminal import log
-from navgpt_lite.training.memory import GIB
+
+PRELOAD = "benchmarks.preload"
 
 T = TypeVar("T")
 Figures = dict[str, Any]
@@ -32,29 +37,36 @@ class Race:
         results = {}
         for _ in range(self.rounds):
             for name, rival in rivals.items():
-                seconds, peak_bytes, results[name] = apart(self._run, rival)
-                runs[name].append((seconds, peak_bytes))
+                seconds, peak_gib, results[name] = apart(self._run, rival)
+                runs[name].append((seconds, peak_gib))
                 log.info(f"  {name}: {seconds:.2f} s")
         return {name: _summary(*zip(*runs[name], strict=True)) for name in rivals}, results
 
     def _run(self, rival: Rival) -> tuple[float, float, Any]:
-        work = rival()
+        peak, work = Peak(), rival()
         start = self._now()
         result = work()
-        return self._now() - start, _peak_bytes(), result
+        return self._now() - start, peak.card_gib if on_card() else peak.resident_gib, result
 
     def _now(self) -> float:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        if pick_device().type != "cpu":
+            torch.accelerator.synchronize()
         return sum(os.times()[:4]) if self.cpu_time else time.perf_counter()
 
 
 def apart(function: Callable[..., T], *arguments: Any) -> T:
-    """Call `function` in a new process, forked from one that has only imported the libraries."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "benchmarks.preload"])
-    with ProcessPoolExecutor(1, context) as pool:
+    """Call `function` in a new process that has already imported the libraries."""
+    context: Any = multiprocessing.get_context("spawn")
+    if sys.platform == "linux" and not on_card():  # on a card, importing bitsandbytes starts CUDA
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["__main__", PRELOAD])
+    with ProcessPoolExecutor(1, context, _start) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def _start() -> None:
+    tune_process()
+    importlib.import_module(PRELOAD)
 
 
 def speedups(figures: dict[str, Figures], ours: str = "ours") -> Figures:
@@ -68,16 +80,10 @@ def speedups(figures: dict[str, Figures], ours: str = "ours") -> Figures:
     }
 
 
-def _peak_bytes() -> float:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_reserved()
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _summary(seconds: tuple[float, ...], peak_bytes: tuple[float, ...]) -> Figures:
+def _summary(seconds: tuple[float, ...], peak_gib: tuple[float, ...]) -> Figures:
     return {
         "seconds": median(seconds),
         "fastest": min(seconds),
         "slowest": max(seconds),
-        "peak_gib": median(peak_bytes) / GIB,
+        "peak_gib": median(peak_gib),
     }

@@ -9,6 +9,8 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from navgpt_lite.model.language.language_model import LORA_SCALE
+from navgpt_lite.model.language.liger import use_liger
+from navgpt_lite.model.pooling import pool_grid
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.model.weights import quietly
 from navgpt_lite.roads.tile import Pixels
@@ -19,7 +21,7 @@ IGNORED = -100
 class StockModel(nn.Module):
     """Has the weights, layers and precision of `ours`, and shares its stock image encoder."""
 
-    def __init__(self, ours: RoadModel, attention: str, answer_logits_only: bool = False) -> None:
+    def __init__(self, ours: RoadModel, tuned: bool) -> None:
         super().__init__()
         head: Any = ours.head
         self.encoder, self.feature_names, self.projection = (
@@ -29,7 +31,7 @@ class StockModel(nn.Module):
         )
         self.prompt, self.grid, self.prefix_tokens = head.prompt, head.grid, head.prefix_tokens
         self.device, self.dtype = ours.device, ours.dtype
-        self.answer_logits_only = answer_logits_only
+        self.tuned = tuned
 
         recipe, config = ours.recipe, ours.lm.config
         folder = ours.lm.repo.folder
@@ -48,9 +50,11 @@ class StockModel(nn.Module):
                 num_hidden_layers=config.num_hidden_layers,
                 dtype=self.dtype,
                 device_map=self.device,
-                attn_implementation=attention,
+                attn_implementation="eager" if tuned and self.device.type == "cpu" else "sdpa",
                 quantization_config=four_bit if recipe.four_bit else None,
             ).requires_grad_(False)
+        if tuned:
+            use_liger(self.lm, self.device)
         if rank := recipe.lora_rank:
             options: dict[str, Any] = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"}
             self.lm = peft.get_peft_model(
@@ -59,13 +63,12 @@ class StockModel(nn.Module):
             self.lm.get_base_model().load_state_dict(lora, strict=False)
 
     def prefix(self, features: dict[str, Tensor]) -> Tensor:
-        seen = features[self.feature_names[0]].float()
-        if seen.ndim == 4:
-            pooled = functional.adaptive_avg_pool2d(seen.permute(0, 3, 1, 2), self.grid)
-            seen = pooled.flatten(2).transpose(1, 2)
+        image = features[self.feature_names[0]].float()
+        if image.ndim == 4:
+            image = pool_grid(image, self.grid)
         prompt = self.lm.get_input_embeddings()(torch.tensor(self.prompt, device=self.device))
         return torch.cat(
-            [self.projection(seen).to(self.dtype), prompt.expand(len(seen), -1, -1)], 1
+            [self.projection(image).to(self.dtype), prompt.expand(len(image), -1, -1)], 1
         )
 
     def forward(
@@ -77,13 +80,11 @@ class StockModel(nn.Module):
             :, :-1
         ]
         targets = functional.pad(labels, (self.prefix_tokens - 1, 0), value=IGNORED)
-        kept = targets != IGNORED
-        output = self.lm(
-            inputs_embeds=embeds,
-            labels=targets,
-            shift_labels=targets[kept] if self.answer_logits_only else targets,
-            logits_to_keep=kept if self.answer_logits_only else 0,
-            num_items_in_batch=num_items_in_batch,
-            use_cache=False,
-        )
-        return {"loss": output.loss}
+        inputs = {"inputs_embeds": embeds, "use_cache": False}
+        if not self.tuned:
+            counted = {"shift_labels": targets, "num_items_in_batch": num_items_in_batch}
+            return {"loss": self.lm(**inputs, labels=targets, **counted).loss}
+        kept = targets != IGNORED  # logits for the answers only
+        logits = self.lm.get_output_embeddings()(self.lm.get_decoder()(**inputs)[0][kept])
+        loss = functional.cross_entropy(logits.float(), targets[kept], reduction="sum")
+        return {"loss": loss / (len(logits) if num_items_in_batch is None else num_items_in_batch)}

@@ -24,19 +24,17 @@ from navgpt_lite.training.plan import plan_run
 
 @dataclass(frozen=True)
 class Switches:
-    attention: str = "sdpa"
-    answer_logits_only: bool = False
+    tuned: bool = True
     tiles_at_once: int | None = None  # the rest of a step is accumulated
     arguments: dict[str, Any] = field(default_factory=dict)  # for TrainingArguments
 
 
 # The sample is already in runs of one length, which "group_by_length" needs many tiles to find.
 GROUPED = {"train_sampling_strategy": "sequential"}
-ATTENTION = "sdpa" if torch.cuda.is_available() else "eager"
 BASELINES = {
-    "default": Switches(),
-    "tuned_grouped": Switches(ATTENTION, answer_logits_only=True, arguments=GROUPED),
-    "tuned_singly": Switches(ATTENTION, answer_logits_only=True, tiles_at_once=1),
+    "default": Switches(tuned=False),
+    "tuned_grouped": Switches(arguments=GROUPED),
+    "tuned_singly": Switches(tiles_at_once=1),
 }
 
 
@@ -76,6 +74,16 @@ def measure(workload: Workload, race: Race) -> Figures:
     }
 
 
+def summary(figures: Figures) -> str:
+    losses = figures["loss"].values()
+    return (
+        f"On {figures['tiles']} tiles, digits train {figures['speedup_over_tuned']:.1f} times as "
+        "fast as the faster tuned baseline, and the pointer "
+        f"{figures['pointer_speedup_over_tuned']:.1f} times. With the same weights, the digits "
+        f"losses are within {max(losses) / min(losses) - 1:.2%} of each other."
+    )
+
+
 def ours(workload: Workload, head: str) -> Work:
     """What `train` does once its models are loaded, starting from an empty feature cache."""
     os.environ[CACHE_VARIABLE] = str(workload.new_folder())
@@ -83,7 +91,7 @@ def ours(workload: Workload, head: str) -> Work:
     plan = plan_run(recipe, dataset)
     model = create_model(recipe.model, dataset.tile)
     if plan.memory.recompute:
-        model.lm.checkpoint_activations()
+        model.lm.checkpoint_activations(plan.memory.micro_tokens)
     plan.train.encoder([plan.train.tiles.image(0)], plan.train.feature_names)
 
     def work() -> int:
@@ -98,7 +106,7 @@ def ours(workload: Workload, head: str) -> Work:
 def stock(workload: Workload, switches: Switches) -> Work:
     recipe, model = workload.recipe("digits"), workload.digits_model()
     data = Captioned(workload.training_tiles().split("train"), model)
-    rival = StockModel(model, switches.attention, switches.answer_logits_only)
+    rival = StockModel(model, switches.tuned)
     rival.encoder([data.tiles.image(0)], rival.feature_names)
     at_once = switches.tiles_at_once or recipe.train.batch_size
     arguments = transformers.TrainingArguments(
@@ -136,7 +144,7 @@ def _losses(workload: Workload) -> dict[str, float]:
     total = model(model.encoder(batch["images"], model.feature_names), examples).item()
     losses = {"ours": total / sum(example.tokens for example in examples)}
     for name, switches in BASELINES.items():
-        rival = StockModel(workload.digits_model(), switches.attention, switches.answer_logits_only)
+        rival = StockModel(workload.digits_model(), switches.tuned)
         with autocast(rival.device, rival.dtype):
             losses[name] = rival(batch["images"], batch["labels"].to(rival.device))["loss"].item()
     return losses

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
-from random_checkpoints import VICUNA_7B, write_blip2, write_vicuna
+from random_checkpoints import write_full_size
 
+from benchmarks.peak import on_card
 from navgpt_lite.dataset.tile_dataset import TileDataset, open_dataset
 from navgpt_lite.dataset.writer import make_row, write_dataset
 from navgpt_lite.model.road_model import RoadModel, create_model
@@ -20,7 +21,6 @@ from navgpt_lite.tiling.builder import build_dataset
 from navgpt_lite.tiling.landscape import synthetic_scene
 
 SCENE_PX, ROAD_PX = 784, 7
-MAPPED_PX = 1500  # at most, of the side of a given image
 LARGER = 10  # times the area
 
 
@@ -30,8 +30,6 @@ class Workload:
     tiles: int
     overrides: tuple[str, ...] = ()
     data: str | None = None
-    model: str | None = None
-    scene: Path | None = None
 
     def prepare(self) -> None:
         pixels, roads = synthetic_scene(0, SCENE_PX)
@@ -39,16 +37,12 @@ class Workload:
         for road in roads:
             ImageDraw.Draw(mask).line(road.line.ravel().tolist(), 255, ROAD_PX)
         Image.fromarray(pixels).save(self.root / "scene.tif")
-        mapped = Image.open(self.scene or self.root / "scene.tif").convert("RGB")
-        width, height = (min(side, MAPPED_PX) for side in mapped.size)
-        mapped.crop((0, 0, width, height)).save(self.root / "mapped.tif")
         mask.save(self.root / "mask.tif")
         if not self.data:
             images, masks = self.root / "scene.tif", self.root / "mask.tif"
             build_dataset(images, self.root / "data", masks=masks, split="train", crops=6)
-        if torch.cuda.is_available():
-            write_blip2(self.root / "blip2", {}, {})
-            write_vicuna(self.root / "vicuna", VICUNA_7B)
+        if on_card():
+            write_full_size(self.root)
 
     def sample(self, count: int, alike: int = 1) -> TileDataset:
         """Return `count` training tiles that span the captions' lengths, the same ones each time.
@@ -77,7 +71,7 @@ class Workload:
     def recipe(self, head: str, *overrides: str) -> Recipe:
         """Return the device's recipe for `head`, with an empty folder as its output."""
         name, bases = "cpu", []
-        if torch.cuda.is_available():
+        if on_card():
             name = "pointer"
             bases = [f"model.encoder={self.root / 'blip2'}", f"model.lm={self.root / 'vicuna'}"]
         places = [f"data.path={self.root / 'data'}", f"output={self.new_folder()}"]
