@@ -9,6 +9,7 @@ at their true size with random weights, which needs no network and 20 GB of disk
 import argparse
 import json
 import logging
+import math
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -49,6 +50,7 @@ def as_markdown(parts: list[Figures], cpu_time: bool) -> Iterator[str]:
     for part in parts:
         for name, run in part["rivals"].items():
             times = f"{run['seconds']:.2f} | {run['fastest']:.2f} to {run['slowest']:.2f}"
+            times = "out of memory | " if run["seconds"] == math.inf else times
             yield f"| {part['part'].title()} | {RIVALS[name]} | {times} | {run['peak_gib']:.2f} |"
     yield ""
     yield from (f"- {PARTS[part['part']].summary(part)}" for part in parts)

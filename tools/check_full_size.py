@@ -148,11 +148,17 @@ def run_stage(title: str, stage: Callable[..., Figures], *arguments: Any) -> Fig
 @contextmanager
 def small_card() -> Iterator[None]:
     """Hold all but `MAX_CARD_GIB` of the card, as another program might."""
-    spare = free_bytes(pick_device()) - MAX_CARD_GIB * GIB if on_card() else 0
-    ballast = torch.empty(max(0, spare), dtype=torch.uint8, device=pick_device())
+    ballast = None
+    if _card_gib() > MAX_CARD_GIB + 1:  # else this process's own context would be too much
+        spare = free_bytes(pick_device()) - MAX_CARD_GIB * GIB
+        ballast = torch.empty(max(0, spare), dtype=torch.uint8, device=pick_device())
     yield
     del ballast
     torch.cuda.empty_cache()
+
+
+def _card_gib() -> float:
+    return torch.cuda.get_device_properties().total_memory / GIB if on_card() else 0
 
 
 def judge(name: str, stages: dict[str, Figures]) -> dict[str, bool]:
@@ -186,7 +192,7 @@ def check(root: Path) -> dict[str, bool]:
                 "predict": run_stage(f"{name}: predict", predict, root, name),
             }
         stages["merge"] = run_stage(f"{name}: merge", merge, root, name)
-        if on_card() and free_bytes(pick_device()) < MERGED_GIB * GIB:
+        if 0 < _card_gib() < MERGED_GIB:
             print(f"| {name}: decode when merged | | | | | not run: the card is too small |")
         else:
             stages["merged"] = run_stage(f"{name}: decode when merged", run_merged, root)

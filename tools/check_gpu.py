@@ -7,6 +7,7 @@ It uses 7B models with random weights, so it needs no network, but 36 GB of disk
 
 import argparse
 import logging
+import math
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -24,6 +25,7 @@ from random_checkpoints import write_blip2, write_vicuna
 from transformers import AutoModelForCausalLM
 
 from navgpt_lite.model.device import unusable_card
+from navgpt_lite.model.digits.head import DigitsHead
 from navgpt_lite.model.language.decode_state import DecodeState
 from navgpt_lite.model.language.language_model import load_language_model
 from navgpt_lite.model.road_model import create_model
@@ -79,6 +81,8 @@ def check_waits(root: Path, head: str) -> dict[str, bool]:
     sample = Sample([Road(np.array([[0.0, 9], [60, 9]]))])
     examples = [model.example(sample, rng) for _ in images]
     training = max(_waits(lambda: model.train()(features, examples).backward()))
+    if isinstance(model.head, DigitsHead):  # untrained, it might say at once that there is no road
+        model.head.grammar.openings = dict.fromkeys(model.head.grammar.xs, 2)
     steps = _waits(lambda: model.decode(features))[1:-1]
     step = int(np.median(steps)) if steps else None
     return {
@@ -138,7 +142,8 @@ def main() -> int:
             part = {"part": name} | benchmark.PARTS[name].measure(workload, Race(args.rounds))
             print("\n".join(benchmark.as_markdown([part], cpu_time=False)), end="\n\n", flush=True)
             gain = part["speedup_over_tuned"]
-            checks[f"{name}: {gain:.1f} times the tuned baseline's speed"] = gain >= LEAST_SPEEDUP
+            is_fast = LEAST_SPEEDUP <= gain < math.inf  # not if the baseline ran out of memory
+            checks[f"{name}: {gain:.1f} times the tuned baseline's speed"] = is_fast
     return check_full_size.report(checks)
 
 

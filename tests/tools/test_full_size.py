@@ -53,6 +53,7 @@ def test_the_gpu_check_notices_attention_that_crosses_samples(narrow, monkeypatc
     assert list(check_gpu.check_kernels(narrow).values()) == [False, False, True]
 
 
+@pytest.mark.filterwarnings("ignore:called a sync")
 @pytest.mark.parametrize("head", ["digits", "pointer"])
 def test_the_gpu_check_counts_the_waits_that_cuda_reports(narrow, monkeypatch, head):
     read = DecodeState.__call__

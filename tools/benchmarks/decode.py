@@ -51,11 +51,11 @@ def measure(workload: Workload, race: Race) -> Figures:
     )
     # The slowest by far, so it runs only once.
     figures |= replace(race, rounds=1)({"default": partial(stock, workload, False)})[0]
-    if captions["ours"] != captions["tuned"]:
+    if None not in captions.values() and captions["ours"] != captions["tuned"]:
         raise RuntimeError("the rivals were steered to the same captions, but wrote others")
     plain, own = apart(_unsteered, workload)
     return {
-        "tiles": len(captions["ours"]),
+        "tiles": len(_tiles(workload)),
         "rivals": figures,
         **speedups(figures),
         "answers_checked": len(plain),

@@ -1,6 +1,7 @@
 """Timing rivals in turn, each run in a new process so that none inherits a warm cache or a peak."""
 
 import importlib
+import math
 import multiprocessing
 import os
 import sys
@@ -45,7 +46,10 @@ class Race:
     def _run(self, rival: Rival) -> tuple[float, float, Any]:
         peak, work = Peak(), rival()
         start = self._now()
-        result = work()
+        try:
+            result = work()
+        except torch.OutOfMemoryError:  # a baseline may need a larger card
+            return math.inf, peak.card_gib, None
         return self._now() - start, peak.card_gib if on_card() else peak.resident_gib, result
 
     def _now(self) -> float:
