@@ -1,4 +1,4 @@
-"""Score a model on a dataset: the paper's two tables, centerline F1, APLS and TOPO.
+"""Score a model on a dataset: centerline F1, APLS, TOPO, attributes and the paper's two tables.
 
 Example: navgpt-lite evaluate runs/cpu --data data/roads --report report.html
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from navgpt_lite.cli import run_command
+from navgpt_lite.errors import printable
 
 if TYPE_CHECKING:
     from navgpt_lite.evaluation.evaluation import Evaluation
@@ -43,20 +44,28 @@ def run(args: argparse.Namespace) -> None:
 
 def as_text(evaluation: "Evaluation") -> str:
     from navgpt_lite.evaluation.evaluation import NAMES
+    from navgpt_lite.metrics.scores import SCORE_NAMES
 
-    lines = []
+    def row(name: str, score: float | None, interval: list[float], constant: float | None) -> str:
+        line = f"{printable(name):22}{score:6.3f}{interval[0]:8.3f} to {interval[1]:.3f}"
+        return line if constant is None else f"{line}{constant:18.3f}"
+
+    rows = {
+        key: row(NAMES[key], evaluation.scores[key], interval, evaluation.constant.get(key))
+        for key, interval in evaluation.intervals.items()
+    }
+    heading = f"{len(evaluation.tiles)} tiles"
+    lines = [f"{heading:22}{'Score':>6}{'95% interval':>17}{'Constant answer':>18}"]
+    lines += [rows.pop(key) for key in SCORE_NAMES if key in rows]
+    for name, one, extent in evaluation.agreements:
+        lines.append(f"{row(name, one.accuracy, one.interval, one.constant)}  on {extent}")
+    lines += [*rows.values(), ""]
     for table in evaluation.tables.values():
         lines.append(f"{table.title:28}" + "".join(f"{answer:>12}" for answer in table.answers))
-        for truth, row in zip(table.truths, table.tiles, strict=True):
-            lines.append(f"  Truth: {truth:19}" + "".join(f"{tiles:12}" for tiles in row))
+        for truth, counts in zip(table.truths, table.tiles, strict=True):
+            lines.append(f"  Truth: {truth:19}" + "".join(f"{tiles:12}" for tiles in counts))
         lines.append("")
-    heading = f"{len(evaluation.tiles)} tiles"
-    lines.append(f"{heading:22}{'Score':>6}{'95% interval':>17}{'Constant answer':>18}")
-    for key, (low, high) in evaluation.intervals.items():
-        line = f"{NAMES[key]:22}{evaluation.scores[key]:6.3f}{low:8.3f} to {high:.3f}"
-        constant = evaluation.constant.get(key)
-        lines.append(line if constant is None else f"{line}{constant:18.3f}")
-    return "\n".join([*lines, "", evaluation.note])
+    return "\n".join([*lines, evaluation.note])
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
 """Compare two road networks by centerline precision, recall and F1, APLS and TOPO.
 
 Each is a road file or a mask, georeferenced or in pixels, or a folder of them. Folders are paired
-by name and pooled. Example: navgpt-lite score masks/ predictions/
+by name, or with one map by place. Example: navgpt-lite score masks/ predictions/
 """
 
 import argparse
 import json
 
 from navgpt_lite.cli import run_command
+from navgpt_lite.errors import printable
+
+HEADINGS = ("Precision", "Recall", "F1", "APLS", "TOPO F1")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,17 +25,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the size of a pixel, for files with no georeferencing (default: 1)",
     )
     parser.add_argument("--layer", metavar="NAME", help="for a file with several layers of lines")
+    parser.add_argument(
+        "--road-values",
+        type=lambda text: text.split(","),
+        default=(),
+        metavar="V,...",
+        help="the roads of a mask with several classes, such as 100 or '#ffff00'",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.evaluation.comparison import score_files
-    from navgpt_lite.metrics.scores import SCORE_NAMES
+    from navgpt_lite.evaluation.comparison import compare_files
+    from navgpt_lite.metrics.scores import SCORE_NAMES, pool
 
-    scores = score_files(
-        args.truth, args.proposal, resolution_m=args.resolution, layer=args.layer
-    )._asdict()
-    lines = [f"{SCORE_NAMES[key]:22}{score:.3f}" for key, score in scores.items()]
-    print(json.dumps(scores, indent=2) if args.json else "\n".join(lines))
+    tallies = compare_files(
+        args.truth,
+        args.proposal,
+        resolution_m=args.resolution,
+        layer=args.layer,
+        road_values=args.road_values,
+    )
+    total = pool(tallies.values()).scores()._asdict()
+    # An image with no road on either side has no score.
+    rows = {
+        name: tally.scores()._asdict() if tally.true_m + tally.drawn_m else dict.fromkeys(total)
+        for name, tally in tallies.items()
+        if len(tallies) > 1
+    }
+    if args.json:
+        print(json.dumps(total | {"images": rows} if rows else total, indent=2))
+        return
+    if rows:
+        width = max(map(len, rows))
+        print(" " * width + "".join(f"{heading:>11}" for heading in HEADINGS))
+        for name, scores in rows.items():
+            cells = ("-" if score is None else f"{score:.3f}" for score in scores.values())
+            print(f"{printable(name):{width}}" + "".join(f"{cell:>11}" for cell in cells))
+        print()
+    print("\n".join(f"{SCORE_NAMES[key]:22}{score:.3f}" for key, score in total.items()))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A model's answers on a split, scored as the paper does and by their geometry."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,22 @@ from numpy.typing import NDArray
 
 from navgpt_lite.dataset.tile_dataset import Tiles, open_dataset
 from navgpt_lite.errors import UserError
+from navgpt_lite.metrics.agreement import RESAMPLES, Agreement, attribute_answers, crossing_answers
 from navgpt_lite.metrics.centerline import TOLERANCE_M
 from navgpt_lite.metrics.scores import SCORE_NAMES, Tally, tally_roads
 from navgpt_lite.roads.drawer import Drawer
 from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.road import Roads, lines_of
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import track
 
-RESAMPLES = 1000
 UNREADABLE = -1  # in place of the count of an answer that does not parse, which is always wrong
 
 NAMES = {
+    **SCORE_NAMES,
     "presence_accuracy": "Presence",
     "count_class_accuracy": "One road or several",
     "count_accuracy": "Exact count",
-    **SCORE_NAMES,
     "parse_rate": "Answers that parse",
     "truncated_rate": "Answers cut short",
 }
@@ -50,7 +51,12 @@ class Evaluation:
     true_counts: NDArray[np.int_]  # "Found a road" counts as one
     counts: NDArray[np.int_]
     tallies: NDArray[np.float64] | None  # (tiles, Tally's fields); None without coordinates
-    unit: str  # of the distances in the scores: "m", or "px" without georeferencing
+    resolution_m: float | None  # None: unknown, and a pixel counts as a metre
+    overpasses: bool  # whether the labels tell them from junctions
+
+    @property
+    def unit(self) -> str:
+        return "m" if self.resolution_m else "px"
 
     @cached_property
     def scores(self) -> dict[str, float | None]:
@@ -75,6 +81,29 @@ class Evaluation:
             for key, score in self.scores.items()
             if score is not None
         }
+
+    @cached_property
+    def attributes(self) -> dict[str, Agreement]:
+        """By length, each attribute that both the labels and the model state."""
+        stated = {name for _, drawn in self._roads for road in drawn for name in road.attributes}
+        found = {
+            name: Agreement.of([attribute_answers(*pair, name) for pair in self._roads])
+            for name in sorted(stated)
+        }
+        return {name: agreement for name, agreement in found.items() if agreement}
+
+    @cached_property
+    def crossings(self) -> Agreement | None:
+        """The crossings rightly joined or left apart, if the labels can tell."""
+        pairs = self._roads if self.overpasses else []
+        return Agreement.of([crossing_answers(*map(lines_of, pair)) for pair in pairs])
+
+    @property
+    def agreements(self) -> list[tuple[str, Agreement, str]]:
+        """Each of those with its title, and how much it rests on."""
+        rows = [(name, one, self.unit) for name, one in self.attributes.items()]
+        rows += [("Joined or apart", self.crossings, "crossings")] if self.crossings else []
+        return [(name, a, f"{a.drawn:.0%} of {a.total:,.0f} {unit}") for name, a, unit in rows]
 
     @cached_property
     def tables(self) -> dict[str, Confusion]:
@@ -107,6 +136,8 @@ class Evaluation:
             "tiles": len(self.counts),
             "unit": self.unit,
             **self.scores,
+            "attributes": {name: asdict(one) for name, one in self.attributes.items()},
+            "crossings": self.crossings and asdict(self.crossings),
             "constant": self.constant,
             "intervals": self.intervals,
             "tables": {key: table.tiles for key, table in self.tables.items()},
@@ -128,6 +159,14 @@ class Evaluation:
         return scores
 
     @cached_property
+    def _roads(self) -> list[tuple[Roads, ...]]:
+        """Each tile's true and drawn roads, in metres."""
+        return [
+            tuple([r.along(r.line * (self.resolution_m or 1)) for r in one.roads] for one in pair)
+            for pair in zip(self.tiles.samples, self.predictions, strict=True)
+        ]
+
+    @cached_property
     def _truncated(self) -> NDArray[np.bool_]:
         return np.array([not one.complete for one in self.predictions])
 
@@ -147,10 +186,14 @@ def evaluate_model(model: Drawer, data: str | Path, split: str = "test") -> Eval
     """Score `model` on one split of a dataset: a folder made by `build`, or a Hub id."""
     dataset = open_dataset(data)
     _check_tiles_fit(model.tile, dataset.tile, data)
-    return evaluate_tiles(model, dataset.split(split), dataset.tile.resolution_m)
+    return evaluate_tiles(
+        model, dataset.split(split), dataset.tile.resolution_m, dataset.labels.overpasses
+    )
 
 
-def evaluate_tiles(drawer: Drawer, tiles: Tiles, resolution_m: float | None = None) -> Evaluation:
+def evaluate_tiles(
+    drawer: Drawer, tiles: Tiles, resolution_m: float | None = None, overpasses: bool = False
+) -> Evaluation:
     """Score `drawer` on `tiles`, whose pixels are by default as large as the drawer's own."""
     resolution_m = resolution_m or drawer.tile.resolution_m
     predictions = drawer.draw(map(tiles.image, track(range(len(tiles)), "Drawing tiles")))
@@ -164,9 +207,7 @@ def evaluate_tiles(drawer: Drawer, tiles: Tiles, resolution_m: float | None = No
         )
     true_counts = np.array([len(one.roads) + one.unlocated for one in tiles.samples])
     counts = np.array([_count(one) for one in predictions])
-    return Evaluation(
-        tiles, predictions, true_counts, counts, tallies, "m" if resolution_m else "px"
-    )
+    return Evaluation(tiles, predictions, true_counts, counts, tallies, resolution_m, overpasses)
 
 
 def _count(answer: Prediction) -> int:

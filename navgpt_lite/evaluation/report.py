@@ -15,12 +15,12 @@ from PIL import Image
 from navgpt_lite.errors import UserError
 from navgpt_lite.evaluation.evaluation import NAMES, UNREADABLE, Evaluation
 from navgpt_lite.files import replacing
-from navgpt_lite.metrics.scores import Tally
+from navgpt_lite.metrics.scores import SCORE_NAMES, Tally
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR, overlay
 
 SIGNATURE = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="navgpt-lite">'
-GALLERY_TILES = 8
+GALLERY_TILES, TYPICAL_TILES = 8, 4
 PICTURE_PX = 256
 CURVE_POINTS = 300
 LOSSES = {"loss": "Training", "validation_loss": "Validation"}
@@ -66,18 +66,18 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    best, worst = _extremes(evaluation)
     page = templates.get_template("report.html.jinja").render(
         signature=SIGNATURE,
         evaluation=evaluation,
         names=NAMES,
+        map_scores=SCORE_NAMES,
         model=_public_name(model),
         data=_public_name(data),
         split=split,
         chart=_chart(Path(model, "metrics.jsonl")),
         galleries={
-            "Best tiles": [_card(evaluation, tile) for tile in best],
-            "Worst tiles": [_card(evaluation, tile) for tile in worst],
+            name: [_card(evaluation, tile) for tile in tiles]
+            for name, tiles in _galleries(evaluation).items()
         },
         road_colour=ROAD_COLOUR,
         truth_colour=TRUTH_COLOUR,
@@ -91,12 +91,13 @@ def _public_name(source: str | Path) -> str:
     return Path(source).resolve().name if Path(source).exists() else str(source)
 
 
-def _extremes(evaluation: Evaluation) -> tuple[list[int], list[int]]:
-    """Return the best and the worst tiles, leaving out those that were rightly called empty."""
+def _galleries(evaluation: Evaluation) -> dict[str, list[int]]:
+    """Return typical, the best and the worst tiles, but none that was rightly called empty."""
     true, counts = evaluation.true_counts, evaluation.counts
     if evaluation.tallies is None:
         right = np.sign(true) == np.sign(counts)
         best, worst = np.flatnonzero(right & (true > 0)), np.flatnonzero(~right)
+        ranked = np.append(best, worst)
     else:
         # By length and not by F1, whose extremes are tiles with one sliver of road in a corner.
         tally = Tally(*evaluation.tallies.T)
@@ -104,9 +105,17 @@ def _extremes(evaluation: Evaluation) -> tuple[list[int], list[int]]:
         wrong_m = tally.true_m + tally.drawn_m - right_m
         tiles = np.flatnonzero(tally.pairs_with_roads)
         merit = np.take(right_m - 2 * wrong_m, tiles)
-        best, worst = np.array_split(tiles[np.argsort(-merit, kind="stable")], 2)
+        ranked = tiles[np.argsort(-merit, kind="stable")]
+        best, worst = np.array_split(ranked, 2)
         worst = worst[::-1]
-    return best[:GALLERY_TILES].tolist(), worst[:GALLERY_TILES].tolist()
+    typical = [
+        int(part[len(part) // 2]) for part in np.array_split(ranked, TYPICAL_TILES) if len(part)
+    ]
+    return {
+        "typical": typical,
+        "best": best[:GALLERY_TILES].tolist(),
+        "worst": worst[:GALLERY_TILES].tolist(),
+    }
 
 
 def _card(evaluation: Evaluation, tile: int) -> Card:

@@ -8,9 +8,14 @@ from painted import caption_of
 from navgpt_lite.cli import main
 from navgpt_lite.dataset.writer import make_row, write_dataset
 from navgpt_lite.errors import UserError
+from navgpt_lite.evaluate import as_text
 from navgpt_lite.evaluation.evaluation import evaluate_model
+from navgpt_lite.evaluation.report import write_report
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, parse_caption
+from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.road import Road
+from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 
 TILE = TileSpec(64, 1.0)
@@ -152,6 +157,52 @@ def test_tiles_unlike_the_models_own_are_refused(tmp_path, tile, advice):
         evaluate(tmp_path, [(NO_ROADS, NO_ROADS)], tile=tile)
 
 
+def street(points, **attributes):
+    return Road(np.array(points, float), attributes=attributes)
+
+
+def evaluate_roads(folder, pairs, labels):
+    image = np.zeros((64, 64, 3), np.uint8)
+    rows = [make_row(f"{i}", image + i, Sample(truth), "") for i, (truth, _) in enumerate(pairs)]
+    write_dataset(folder, TILE, [("test", row) for row in rows], labels)
+    model = Scripted([])
+    model.drawing = lambda i: Prediction(pairs[i][1])
+    return evaluate_model(model, folder)
+
+
+def test_an_attribute_is_scored_by_length_where_the_road_was_drawn(tmp_path):
+    truth = [
+        street([(0, 10), (60, 10)], kind="<i>main"),
+        street([(30, 10), (30, 30)], kind="lane"),  # drawn as a main road
+        street([(0, 50), (20, 50)], kind="lane"),  # not drawn
+        street([(40, 50), (60, 50)]),  # of no known kind
+    ]
+    drawn = [street(truth[n].line + 2 * np.eye(2)[1 - n % 2], kind="<i>main") for n in (0, 1, 3)]
+    labels = LabelSpec({"kind": ("<i>main", "lane")})
+    evaluation = evaluate_roads(tmp_path / "data", [(truth, drawn), ([], [])], labels)
+    result = json.loads(json.dumps(evaluation.as_dict()))
+    kind = result["attributes"]["kind"]
+    assert [kind[key] for key in ("accuracy", "constant", "drawn", "total")] == pytest.approx(
+        [0.75, 0.75, 0.8, 100]
+    )
+    assert [own["accuracy"] for own in kind["by_value"].values()] == [1, 0]
+    assert result["crossings"] is None and "on 80% of 100 m" in as_text(evaluation)
+    write_report(evaluation, tmp_path / "r.html", model="m", data="d", split="test")
+    assert "<i>main" in Page(tmp_path / "r.html").text
+
+
+@pytest.mark.parametrize("overpasses", [True, False])
+def test_crossings_are_scored_where_the_labels_tell_overpasses(tmp_path, overpasses):
+    bridge = [street([(0, 30), (60, 30)]), street([(30, 0), (30, 60)])]
+    junction = [street([end, (30, 30)]) for road in bridge for end in road.line]
+    pairs = [(bridge, bridge), (bridge, junction), (bridge, bridge[:1])] + [
+        (junction, junction)
+    ] * 3
+    crossings = evaluate_roads(tmp_path / "data", pairs, LabelSpec({}, overpasses)).crossings
+    scores = crossings and (crossings.accuracy, crossings.constant, crossings.drawn)
+    assert scores == ((4 / 5, 3 / 5, 5 / 6) if overpasses else None)
+
+
 def test_the_command_prints_tables_or_only_json(command, capsys):
     assert command() == 0
     words = " ".join(capsys.readouterr().out.split())
@@ -168,7 +219,7 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(command, tmp_path)
     report = tmp_path / "new folder" / "Report.HTML"
     assert command("--report", report) == 0
     page = Page(report)
-    assert [image["src"][:16] for image in page.all("img")] == ["data:image/jpeg;"] * 3
+    assert [image["src"][:16] for image in page.all("img")] == ["data:image/jpeg;"] * 6
     assert not page.all("script") + page.all("link") + page.all("i")
     assert not any("onclick" in attributes for _, attributes in page.tags)
     for text in ("cut short", '"><b onclick=x>1', "<i>model", "données", "0.400"):
@@ -177,6 +228,8 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(command, tmp_path)
     best, worst = page.text.split("Best tiles")[1].split("Worst tiles")
     assert "F1 1.00" in best and "F1 1.00" not in worst
     assert "Training curve" not in page.text
+    order = "Typical tiles", "Centerline F1", "Best tiles", "The paper's tables", "Presence"
+    assert sorted(order, key=page.text.index) == list(order)
 
 
 def test_the_report_draws_the_curve_of_a_run_that_is_still_going(command, tmp_path):

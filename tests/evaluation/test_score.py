@@ -13,6 +13,8 @@ from rasterio.crs import CRS
 
 from navgpt_lite.cli import main
 from navgpt_lite.geo.projection import reproject
+from navgpt_lite.road_files.writing import write_picture, write_roads
+from navgpt_lite.roads.road import Road
 
 TEE = [np.array([(0, 40), (70, 40), (160, 40)], float), np.array([(70, 40), (70, 160)], float)]
 UTM, CORNER = "EPSG:32632", (500_000, 6_650_000)  # at 60 degrees north
@@ -135,6 +137,70 @@ def test_folders_are_paired_by_name_and_pooled(tmp_path, score, refusal):
     assert (scores["precision"], scores["recall"], scores["apls"]) == pytest.approx(
         (1, 0.5, 0.5), abs=0.01
     )
+
+
+def test_each_image_gets_a_row(tmp_path, score, capsys):
+    for name, true, drawn in [("a", TEE, TEE), ("b", TEE, []), ("c", [], [])]:
+        geojson(tmp_path / f"truth/{name}.geojson", true)
+        geojson(tmp_path / f"maps/{name}.geojson", drawn)
+    images = score(tmp_path / "truth", tmp_path / "maps")["images"]
+    assert {name: row["recall"] for name, row in images.items()} == {"a": 1, "b": 0, "c": None}
+    main(["score", str(tmp_path / "truth"), str(tmp_path / "maps")])
+    assert capsys.readouterr().out.splitlines()[2].split() == ["b", *["0.000"] * 5]
+
+
+def test_one_map_is_compared_with_a_folder_by_place(tmp_path, score, refusal):
+    towns = [on_earth(TEE, "EPSG:4326", shift_m) for shift_m in (0, 1000, 2000)]
+    whole = vector(
+        tmp_path / "all.gpkg", [r for m in (0, 1000, 2000) for r in on_earth(TEE, UTM, m)], UTM
+    )
+    maps = tmp_path / "maps"
+    for name, roads in zip("ab", towns, strict=False):
+        geojson(maps / f"{name}.geojson", roads)
+    scores = score(whole, maps)
+    assert (scores["precision"], scores["recall"], scores["apls"]) == pytest.approx(
+        (1, 2 / 3, 1), abs=0.01
+    )
+    assert list(scores["images"]) == ["a", "b", "(elsewhere)"]
+    assert score(maps, whole)["precision"] == pytest.approx(2 / 3, abs=0.01)
+    far = geojson(tmp_path / "far.geojson", on_earth(TEE, "EPSG:4326", 90_000))
+    assert "km apart" in refusal(far, maps)
+
+    # An overlay tells which ground was mapped: what was missed there counts, and the rest not.
+    geojson(maps / "b.geojson", [])
+    for name, shift_m in (("a", 0), ("b", 1000)):
+        place = Affine(1, 0, CORNER[0] + shift_m, 0, -1, CORNER[1] - shift_m)
+        picture = Image.new("RGB", (160, 160), "green")
+        write_picture(maps / f"{name}.overlay.png", picture, place, CRS.from_string(UTM))
+    assert score(whole, maps)["recall"] == pytest.approx(0.5)
+    assert score(whole, maps / "a.geojson")["recall"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("lonlat", [True, False])
+def test_graphml_scores_as_the_same_roads_in_geojson(tmp_path, score, lonlat):
+    lines = [TEE[0][:2], TEE[0][1:], TEE[1]]
+    lines = on_earth(lines, "EPSG:4326") if lonlat else lines
+    write_roads(tmp_path / "a.graphml", map(Road, lines), lonlat=lonlat)
+    assert min(score(geojson(tmp_path / "a.json", lines), tmp_path / "a.graphml").values()) > 0.999
+
+
+def test_unnoded_roads_score_as_noded_ones(tmp_path, score):
+    loose = vector(tmp_path / "a.gpkg", on_earth([TEE[0][::2], TEE[1]], UTM), UTM)
+    assert score(loose, geojson(tmp_path / "b.json", on_earth(TEE, "EPSG:4326")))["apls"] > 0.999
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_degenerate_geometry_scores_1_against_itself_and_never_crashes(tmp_path, score, seed):
+    rng = np.random.default_rng(seed)
+    scale, origin = [(60, 0), (1, 0), (3e-4, (15, 47)), (3e-4, (179.9997, -16))][seed % 4]
+    paths = []
+    for name in ("a.json", "b.json"):
+        lines = [rng.integers(4, size=(rng.integers(2, 5), 2)) for _ in range(rng.integers(7))]
+        lines = [line * (1, seed % 3 > 0) * scale + origin for line in lines + lines[:2]]
+        paths.append(geojson(tmp_path / name, lines))
+    assert all(0 <= value <= 1 for value in score(*paths).values())
+    same, real = score(paths[1], paths[1]), any(np.ptp(line, axis=0).any() for line in lines)
+    assert same["f1"] == pytest.approx(int(real))
 
 
 def test_spacenet_tables_are_paired_by_image(tmp_path, score):

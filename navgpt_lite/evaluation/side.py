@@ -1,0 +1,151 @@
+"""One side of a comparison: a road file or a traced mask, and the ground that it stands for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import shapely
+from rasterio.crs import CRS
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.geo.masks import read_mask
+from navgpt_lite.geo.projection import LONLAT, reproject
+from navgpt_lite.geo.scene import Scene, open_scene
+from navgpt_lite.metrics.centerline import TOLERANCE_M
+from navgpt_lite.road_files.noding import steps_like_degrees
+from navgpt_lite.road_files.reading import read_roads
+from navgpt_lite.road_files.road_file import RoadFile
+from navgpt_lite.roads.geometry import Points, from_shapely, to_shapely, transformed
+from navgpt_lite.roads.road import Lines, Road
+from navgpt_lite.roads.skeleton import mask_to_roads
+from navgpt_lite.roads.tile import TileSpec
+
+MAX_MASK_PIXELS = 100_000_000
+MARGIN_M = 1.0  # around ground, so that a road which ends on its edge is not cut
+OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
+OVERLAY_SUFFIX = ".overlay.png"
+
+
+@dataclass(frozen=True)
+class Side:
+    file: RoadFile  # with no CRS, in pixels or other flat coordinates
+    outline: Points | None = None  # of the imagery, in longitude and latitude, if that is known
+
+    @classmethod
+    def of_lines(cls, path: Path, lines: Lines, crs: CRS | None = None) -> Self:
+        return cls(RoadFile(path, [Road(line) for line in lines], crs, shapely.Polygon(), False))
+
+    @classmethod
+    def read(cls, path: Path, layer: str | None) -> Self:
+        try:
+            file = read_roads(path)
+        except UserError:
+            if layer is None:
+                raise
+            file = read_roads(path, layer)
+        if file.maybe_pixels and file.roads:
+            if not steps_like_degrees(file.lines):
+                return cls(replace(file, crs=None))
+            if not file.crs and np.abs(file.coverage.bounds).max() <= 180:
+                raise UserError(
+                    f"{path} declares no CRS, and its numbers look like degrees. "
+                    "Give it a CRS; a Shapefile keeps it in the .prj beside it."
+                )
+        if not (overlay := path.with_suffix(OVERLAY_SUFFIX)).is_file():
+            return cls(file)
+        with open_scene(overlay, TileSpec()) as scene:
+            side = cls(file, _outline(scene))
+        # The overlay of one mosaic says nothing of a file that holds several.
+        fits = side.outline is not None and file.crs and side.is_within(side)
+        return side if fits else cls(file)
+
+    @classmethod
+    def trace(cls, path: Path, road_values: Sequence[str]) -> Self:
+        with open_scene(path, TileSpec()) as scene:
+            if scene.width * scene.height > MAX_MASK_PIXELS:
+                raise UserError(
+                    f"{path} is {scene.width:,} x {scene.height:,} px, and a mask may have "
+                    f"{MAX_MASK_PIXELS:,} pixels. Cut it into a folder of smaller ones."
+                )
+            lines = mask_to_roads(read_mask(scene.raster, scene, (0, 0, scene.width, scene.height)))
+            if scene.crs:
+                lines = transformed(lines, lambda points: scene.to_map(points, scene.crs))
+            return cls(cls.of_lines(path, lines, scene.crs).file, _outline(scene))
+
+    @property
+    def is_placed(self) -> bool:
+        return self.outline is not None or bool(self.file.crs and self.file.roads)
+
+    @cached_property
+    def local_crs(self) -> CRS:
+        """A projection in true metres around these roads, whatever their own CRS's unit."""
+        if self.outline is not None:
+            lon, lat = self.outline[0]
+        else:
+            points = np.concatenate(self.file.lines)
+            middle = points[[np.hypot(*(points - np.median(points, axis=0)).T).argmin()]]
+            lon, lat = self._projected(middle, LONLAT)[0]
+        return CRS.from_dict(proj="aeqd", lon_0=lon, lat_0=lat, datum="WGS84")
+
+    def in_metres(self, crs: CRS | None, resolution_m: float = 1) -> Lines:
+        if not (crs and self.file.crs):
+            return [line * resolution_m for line in self.file.lines]
+        return transformed(self.file.lines, lambda points: self._projected(points, crs))
+
+    def within(self, other: "Side") -> "Side":
+        """Return the part of these roads that lies on the ground of `other`."""
+        ground = self._ground_of(other)
+        near = self._tree.geometries[np.sort(self._tree.query(ground, "intersects"))]
+        crossing = ~shapely.covers(ground, near)
+        near[crossing] = shapely.intersection(near[crossing], ground)
+        return self._with(near)
+
+    def is_within(self, other: "Side") -> bool:
+        return bool(shapely.covers(self._ground_of(other), self._tree.geometries).all())
+
+    def beyond(self, others: Sequence["Side"]) -> "Side":
+        """Return the part of these roads that lies on the ground of none of `others`."""
+        ground = shapely.union_all([self._ground_of(other) for other in others])
+        return self._with(shapely.difference(self._tree.geometries, ground))
+
+    @cached_property
+    def _tree(self) -> shapely.STRtree:
+        return shapely.STRtree(to_shapely(self.file.lines))
+
+    def _with(self, shapes: np.ndarray) -> "Side":
+        lines = [line for line in from_shapely(shapes) if len(line) > 1]
+        return self.of_lines(self.file.path, lines, self.file.crs)
+
+    def _ground_of(self, other: "Side") -> shapely.Geometry:
+        """Return, in this side's CRS, the other's imagery, or else the extent of its roads."""
+        if not other.is_placed:
+            return shapely.Polygon()
+        if other.outline is not None:
+            ground = shapely.Polygon(reproject(other.outline, LONLAT, other.local_crs))
+        else:
+            lines = shapely.multilinestrings(to_shapely(other.in_metres(other.local_crs)))
+            ground = lines.minimum_rotated_rectangle | lines.buffer(TOLERANCE_M, cap_style="flat")
+        ground = ground.buffer(MARGIN_M).segmentize(ground.length / OUTLINE_POINTS)
+        ground = shapely.transform(
+            ground, lambda xy: self.file.unwrap(reproject(xy, other.local_crs, self.file.crs))
+        )
+        shapely.prepare(ground)
+        return ground if ground.is_valid else shapely.Polygon()  # beyond the reach of this CRS
+
+    def _projected(self, points: Points, crs: CRS) -> Points:
+        points = reproject(points, self.file.crs, crs)
+        if not np.isfinite(points).all() or (crs == LONLAT and (abs(points[:, 1]) > 90).any()):
+            raise UserError(
+                f"{self.file.path} lies nowhere on Earth in its CRS, {self.file.crs}. "
+                "Check the CRS, and that x or longitude comes first."
+            )
+        return points
+
+
+def _outline(scene: Scene) -> Points | None:
+    box = shapely.box(0, 0, scene.width, scene.height)
+    points = shapely.get_coordinates(box.segmentize(box.length / OUTLINE_POINTS))
+    return scene.to_map(points, LONLAT) if scene.crs else None
