@@ -9,11 +9,14 @@ import atexit
 import gc
 import importlib
 import logging
+import re
 import sys
+from importlib.metadata import version
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.process import tune_process
 
+NUMBERS = re.compile(r"-[\d.]+(,[-\d.]+)+")
 COMMANDS = {
     "build": "cut imagery and its roads into a dataset of captioned tiles",
     "train": "train an adapter from a recipe",
@@ -29,6 +32,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="navgpt-lite", description="Roads from aerial imagery.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('navgpt_lite')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
@@ -45,7 +49,9 @@ def run_command(name: str, argv: list[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     command.add_arguments(parser)
-    args = parser.parse_intermixed_args(argv)
+    # argparse takes a list of numbers that starts with a minus, as in --aoi, for a flag.
+    given = sys.argv[1:] if argv is None else argv
+    args = parser.parse_intermixed_args([f" {a}" if NUMBERS.fullmatch(a) else a for a in given])
 
     # Else the collector walks torch's and transformers' objects for seconds, and again at exit.
     gc.set_threshold(1_000_000)
