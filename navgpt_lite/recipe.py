@@ -14,9 +14,13 @@ class Section(BaseModel):
 
 class ModelRecipe(Section):
     encoder: str = "Salesforce/blip2-itm-vit-g"
-    """The frozen image encoder: BLIP-2, a transformers ViT or an open_clip tower."""
+    """The image encoder: BLIP-2, a transformers ViT, a timm backbone or an open_clip tower."""
     encoder_layers: tuple[int, ...] | None = None
     """The ViT layers, from 1, whose patches are layer-normed and joined. Unset: the last."""
+    encoder_lora_rank: int = Field(default=0, ge=0, le=1024)
+    """The rank of LoRA on the encoder, which then runs at every step. 0: frozen, and cached."""
+    tile_overlap: float = Field(default=0.5, ge=0, le=0.75)
+    """How much the encoder's tiles overlap when the pointer maps. More is slower and steadier."""
     lm: str = "lmsys/vicuna-7b-v1.5"
     """The frozen causal language model: a Hub id or folder."""
     lm_layers: int | None = Field(default=None, ge=0)
@@ -31,6 +35,8 @@ class ModelRecipe(Section):
     """The rank of LoRA on the language model's linear layers, up to 1,024. 0: no LoRA."""
     train_qformer: bool = False
     """Train BLIP-2's Q-Former too. The ViT's output is then what is cached."""
+    start_from: str | None = None
+    """A trained model to go on from. Its base models and sizes replace the other keys here."""
     projection_from: str | None = None
     """Start the digits head's projection from a MiniGPT-4 checkpoint: a file or owner/name/file."""
     max_tokens: int = Field(default=1024, ge=8, le=32768)
@@ -40,6 +46,10 @@ class ModelRecipe(Section):
     def _check_task(self) -> Self:
         if self.task == "presence" and self.head != "digits":
             raise ValueError("model.task=presence needs model.head=digits. Change one of the two.")
+        if self.projection_from and self.head != "digits":
+            raise ValueError(
+                "model.projection_from needs model.head=digits. Change one of the two."
+            )
         return self
 
 
@@ -51,12 +61,18 @@ class DataRecipe(Section):
 class TrainRecipe(Section):
     epochs: float = Field(default=3, gt=0)
     """Passes over the training tiles."""
+    min_steps: int = Field(default=1, ge=1)
+    """A small dataset is passed over more often, until this many steps are taken."""
     max_steps: int | None = Field(default=None, ge=1)
     """Train for this many steps, in place of `epochs`."""
     max_minutes: float | None = Field(default=None, gt=0)
     """A limit on the time spent in training steps and validation. The schedule shortens to fit."""
     batch_size: int = Field(default=8, ge=1)
     """Tiles in each optimizer step, over all processes."""
+    favour_roads: bool = False
+    """Draw a tile more often the more road it has, so that few steps teach more."""
+    augment: bool = False
+    """Vary the tiles' colour, contrast, sharpness, scale and orientation."""
     learning_rate: float = Field(default=1e-3, gt=0)
     """The peak of AdamW's learning rate."""
     warmup_steps: int = Field(default=50, ge=0)

@@ -12,6 +12,8 @@ import shlex
 
 from navgpt_lite.cli import run_command
 
+USEFUL_F1 = 0.3
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", help="a YAML file, or the name of a bundled recipe")
@@ -49,12 +51,25 @@ def run(args: argparse.Namespace) -> None:
         print("The dataset has no validation split, so it holds the last step's weights.")
     else:
         print(f"Best validation loss: {result.validation_loss:.3f}, at step {result.best_step:,}")
+        print(describe(result.validation_scores))
     if result.url:
         print(f"Pushed to {result.url}")
     if "test" in result.dataset.splits:
         print(f"Next: navgpt-lite evaluate {model} --data {shlex.quote(result.dataset.name)}")
     else:
         print(f"Next: navgpt-lite predict {model} IMAGE --out roads.geojson")
+
+
+def describe(scores: dict[str, float]) -> str:
+    """Say what the saved model draws on validation tiles, and if that is of no use."""
+    names = {"f1": "F1", "apls": "APLS", "presence_accuracy": "presence"}
+    line = ", ".join(f"{name} {scores[key]:.2f}" for key, name in names.items() if key in scores)
+    if scores.get("f1", 1) >= USEFUL_F1:
+        return f"On validation tiles: {line}"
+    return (
+        f"On validation tiles: {line}\nThis model draws few of the roads, so it is not ready to "
+        "map with. Check the dataset's contact sheet, and train for more steps or on more tiles."
+    )
 
 
 if __name__ == "__main__":

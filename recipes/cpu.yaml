@@ -1,17 +1,22 @@
 # navgpt-lite train recipes/cpu.yaml data.path=DIR
 #
-# Real roads on a laptop: small frozen models and the pointer head.
+# Real roads on a laptop: small base models, LoRA on both, and the pointer head.
 output: runs/cpu
 model:
   encoder: facebook/dinov2-small
-  encoder_layers: [4, 9]
+  encoder_layers: [4, 8]
+  encoder_lora_rank: 16
+  tile_overlap: 0.125
   lm: HuggingFaceTB/SmolLM2-135M-Instruct
   lm_layers: 2
   four_bit: false
   head: pointer
   lora_rank: 32
 train:
-  epochs: 5
-  max_minutes: 20
+  epochs: 2
+  min_steps: 600
+  max_minutes: 24
   batch_size: 8
+  favour_roads: true
+  augment: true
   learning_rate: 1.5e-3

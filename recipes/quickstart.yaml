@@ -1,12 +1,13 @@
 # navgpt-lite train quickstart
 #
-# cpu.yaml in a few minutes, on synthetic aerial scenes that it generates in runs/quickstart/data.
+# A few minutes with a frozen encoder, on synthetic aerial scenes that it generates in runs/quickstart/data.
 output: runs/quickstart
 data:
   path: synthetic
 model:
   encoder: facebook/dinov2-small
   encoder_layers: [4, 9]
+  tile_overlap: 0.125
   lm: HuggingFaceTB/SmolLM2-135M-Instruct
   lm_layers: 2
   four_bit: false

@@ -34,7 +34,7 @@ def shared():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Folders, as strings, of two-layer random checkpoints in the real repos' layouts."""
-    from random_checkpoints import write_blip2, write_vicuna, write_vit
+    from random_checkpoints import write_blip2, write_resnet, write_vicuna, write_vit
     from transformers import Dinov2Config
 
     root = tmp_path_factory.mktemp("tiny")
@@ -44,6 +44,7 @@ def tiny(tmp_path_factory):
         blip2=str(write_blip2(root / "blip2", SMALL, qformer)),
         blip2_sharded=str(write_blip2(root / "blip2-sharded", SMALL, qformer, sharded=True)),
         vicuna=str(write_vicuna(root / "vicuna", llama)),
+        resnet=str(write_resnet(root / "resnet")),
         dinov2=str(write_vit(root / "dinov2", Dinov2Config(**SMALL, image_size=518))),
     )
 

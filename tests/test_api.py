@@ -45,6 +45,7 @@ def write_scene_and_roads(size_px=900, pixel_deg=9e-6):
 
 def test_the_examples_in_the_docs_run(tiny, tmp_path_factory, tmp_path, monkeypatch, capsys):
     learned = learned_folder(tmp_path_factory.getbasetemp(), tiny.dinov2, tiny.vicuna)
+    monkeypatch.setattr("navgpt_lite.conversation.vlm.DEFAULT_VLM", str(learned / "vlm"))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(learned / "model", "runs/cpu")
     shutil.copy(learned / "town.png", "tile.png")

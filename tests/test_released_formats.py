@@ -12,12 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from navgpt_lite import load_model, train_model
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.recipe_file import load_recipe
 from navgpt_lite.roads.road import lines_of
 from navgpt_lite.roads.tile import TileSpec
+from navgpt_lite.training.loop import Trainer
 from navgpt_lite.training.run import dry_run
 
 LABELS = [[], [[[30, 0], [30, 60]]], [[[160, 150], [223, 150]]]]
@@ -57,11 +60,22 @@ def test_an_adapter_of_format_1_draws_its_recorded_roads(dataset, float32, head)
         assert drawing.complete and drawn == pytest.approx(recorded, abs=1)
 
 
-def test_a_checkpoint_of_format_1_resumes_to_its_recorded_loss(dataset, float32):
+def test_a_checkpoint_of_format_1_resumes_to_its_recorded_loss(dataset, float32, monkeypatch):
     # Local bases are known by their place and their files' times, which unpacking has changed.
     path, inputs = Path("stopped/run.json"), dry_run(load_recipe("recipe.yaml")).inputs
     record = json.loads(path.read_text())
     record["inputs"] |= {base: inputs[base] for base in ("the encoder", "the language model")}
     path.write_text(json.dumps(record))
+    old = load_file("stopped/checkpoints/step-00000004.safetensors")
+    loaded, fit = {}, Trainer.fit
+
+    def spy(trainer):
+        for name, weight in trainer.state.weights.items():
+            for kind, value in {"weight": weight, **trainer.state.optimizer.state[weight]}.items():
+                loaded[f"{kind}/{name}".replace(".token.", ".sight.")] = value.detach().clone()
+        return fit(trainer)
+
+    monkeypatch.setattr(Trainer, "fit", spy)
     run = train_model("recipe.yaml")
+    assert all(torch.equal(loaded[key], old[key]) for key in old if not key.startswith("best/"))
     assert (run.steps, run.validation_loss) == (8, pytest.approx(6.2139, abs=1e-3))

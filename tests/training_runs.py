@@ -45,6 +45,7 @@ def command(tiny, data, output, *overrides):
     models = [
         f"model.encoder={tiny.dinov2}",
         "model.encoder_layers=null",
+        "model.encoder_lora_rank=0",
         f"model.lm={tiny.vicuna}",
     ]
     sizes = ["model.lora_rank=2", "train.batch_size=3", "train.max_steps=6", "train.save_every=2"]

@@ -85,6 +85,22 @@ def write_vit(folder: Path, config: Any) -> Path:
     return folder
 
 
+def write_resnet(folder: Path) -> Path:
+    """As timm/resnet18.a1_in1k, with few channels."""
+    import timm
+
+    torch.manual_seed(0)
+    sizes = {"channels": [8, 8, 16, 16], "layers": [1, 1, 1, 1], "zero_init_last": False}
+    network = timm.create_model("resnet18", num_classes=2, **sizes)
+    config = {"architecture": "resnet18", "num_classes": 2, "model_args": sizes}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(
+        json.dumps(config | {"pretrained_cfg": network.pretrained_cfg})
+    )
+    save_file(network.state_dict(), folder / "model.safetensors")
+    return folder
+
+
 def _random(
     build: Callable[[], nn.Module], dtype: torch.dtype, half: int | None = None
 ) -> dict[str, Tensor]:

@@ -12,10 +12,11 @@ from navgpt_lite.model.encoders.encoder import Preprocessing
 from navgpt_lite.model.hub import Repo
 from navgpt_lite.model.language.prompter import Style
 from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.tile import TileSpec
 
 MANIFEST = "navgpt_lite.json"
-FORMAT_VERSION: Final = 2  # 1 has no `prompt`
+FORMAT_VERSION: Final = 2  # 1 has no `prompt` or `labels`
 MAX_PROMPT_CHARACTERS = 2**14
 
 WHOLE_BYTES = 2**28  # a larger file is identified by samples, so that loading reads it only once
@@ -30,6 +31,7 @@ class Manifest(BaseModel):
     kind: Literal["adapter", "merged"]
     model: ModelRecipe  # with its base models pinned
     tile: TileSpec
+    labels: LabelSpec = LabelSpec()
     preprocessing: Preprocessing
     prompt_style: Style
     prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)  # the digits head's, whole

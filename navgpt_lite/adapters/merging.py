@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from navgpt_lite.adapters.adapter import ENCODER_FOLDER, HEAD, LM_FOLDER, load_model
+from navgpt_lite.adapters.adapter import load_model
+from navgpt_lite.adapters.layout import ENCODER_FOLDER, HEAD, LM_FOLDER
 from navgpt_lite.adapters.manifest import MANIFEST, Manifest, list_files, read_manifest
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
@@ -130,7 +131,7 @@ def _write_stock_blip2(model: Any, folder: Path) -> None:
             yield f"language_model.{name}", weight
 
     projection = model.head.projection.state_dict(prefix="language_projection.")
-    vision = encoder.load().state_dict() | (model.qformer.state_dict() if model.qformer else {})
+    vision = encoder.network.state_dict() | (model.qformer.state_dict() if model.qformer else {})
     _write_shards(chain(vision.items(), projection.items(), language()), folder)
 
 

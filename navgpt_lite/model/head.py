@@ -1,7 +1,7 @@
 """What the two heads have in common, and all that code outside `model/` knows about them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.prompt import Prompt
 from navgpt_lite.roads.sample import Sample
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 # "patches": (tiles, grid, grid, width), and from a Q-Former "queries": (tiles, queries, width).
 Features = dict[str, Tensor]
+PIXELS = "pixels"  # (tiles, size, size, 3), in place of features while the encoder is trained
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,19 @@ class FeatureShape:
     width: int
     queries: int = 0  # 0: the encoder has no Q-Former
     query_width: int = 0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What decoding may spend."""
+
+    max_tokens: int  # on one answer
+    held_tokens: int  # the keys and values that fit in memory, over all answers
+    prefix_tokens: int
+
+    def rows(self, answer_tokens: int) -> int:
+        """Return how many answers of this length can be decoded together."""
+        return max(1, self.held_tokens // (self.prefix_tokens + answer_tokens))
 
 
 class Example(Protocol):
@@ -45,6 +60,9 @@ class Head(nn.Module, ABC, Generic[E]):
     feature_names: tuple[str, ...]  # the features that it needs
     prefix_tokens: int  # image and prompt tokens before the answer
 
+    def prepare(self, samples: Iterable[Sample]) -> None:
+        """Look over the training labels before the first step."""
+
     @abstractmethod
     def example(self, sample: Sample, rng: np.random.Generator) -> E:
         """Return a tile's label as a sequence to teach, whole."""
@@ -54,5 +72,7 @@ class Head(nn.Module, ABC, Generic[E]):
         """Return the loss summed over `examples`, so that micro-batches add up."""
 
     @abstractmethod
-    def decode(self, lm: "LanguageModel", features: Features, max_tokens: int) -> list[Prediction]:
-        """Answer each tile greedily. An answer does not depend on the others in the batch."""
+    def draw(
+        self, lm: "LanguageModel", features: Features, prompts: Sequence[Prompt], budget: Budget
+    ) -> list[Prediction]:
+        """Answer each image greedily. An answer does not depend on the others in the batch."""

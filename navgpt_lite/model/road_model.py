@@ -1,9 +1,10 @@
-"""The whole model: a frozen encoder, a language model, and the head that is trained."""
+"""The whole model: an encoder, a language model, and the head that is trained."""
 
 import hashlib
-import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
 from navgpt_lite.model.digits.minigpt4 import start_from_minigpt4
 from navgpt_lite.model.encoders.encoder import ENCODER_BATCH, Encoder
+from navgpt_lite.model.encoders.joining import encode_joined, fill_out
 from navgpt_lite.model.encoders.opening import open_encoder
-from navgpt_lite.model.head import Example, Features, Head
+from navgpt_lite.model.head import PIXELS, Budget, Example, Features, Head
 from navgpt_lite.model.language.folding import folding_lora
 from navgpt_lite.model.language.language_model import LanguageModel, load_language_model
 from navgpt_lite.recipe import ModelRecipe
@@ -26,45 +28,80 @@ from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import Pixels, TileSpec
 from navgpt_lite.roads.window_grid import WindowGrid
 
-DECODING_SHARE = 1 / 8  # of the device's memory, for the keys and values of one batch of answers
-USUAL_TOKENS = 256  # most answers are shorter
+DECODING_SHARE = 1 / 3  # of the free memory, for the keys and values of the answers in hand
+WINDOW_PX, WINDOW_TILES = 2400, 11  # the pointer's largest window is about the smaller of these
 
 
 class RoadModel(nn.Module):
     """A `Drawer`. Its parameters that require a gradient are all that training changes."""
 
     def __init__(
-        self, recipe: ModelRecipe, tile: TileSpec, encoder: Encoder, lm: LanguageModel
+        self,
+        recipe: ModelRecipe,
+        tile: TileSpec,
+        labels: LabelSpec,
+        encoder: Encoder,
+        lm: LanguageModel,
     ) -> None:
         super().__init__()
         self.recipe, self.tile, self.encoder, self.lm = recipe, tile, encoder, lm
-        self.labels = LabelSpec()
-
+        self.labels = labels if recipe.head == "pointer" else LabelSpec()
         self.device, self.dtype = encoder.device, encoder.dtype
-        self.head = _build_head(recipe, encoder, lm, tile.size_px)
-        self.feature_names = (
-            self.head.feature_names
-        )  # the features that `forward` and `decode` take
+        grid = encoder.shape.grid
+        # In patches, between the encoder's tiles. It is even, so that pens can share it equally.
+        self.stride = min(grid, 2 * max(1, int(grid * (1 - recipe.tile_overlap) / 2)))
+        self.head = self._build_head()
+        self.feature_names = self.head.feature_names  # what `forward` and `decode` take
         self.qformer: nn.Module | None = None
         has_weights = lm.device.type != "meta"
         if recipe.train_qformer:
-            if not hasattr(encoder, "load_qformer") or "queries" not in self.feature_names:
+            if not hasattr(encoder, "load_qformer"):
                 raise UserError(
                     f"model.train_qformer is set, but {recipe.encoder} has no Q-Former. "
                     "Unset it, or set model.encoder to BLIP-2."
                 )
             self.qformer = encoder.load_qformer(has_weights)
-            self.feature_names = tuple(
-                "tokens" if name == "queries" else name for name in self.feature_names
-            )
+            self.feature_names = tuple(n.replace("queries", "tokens") for n in self.feature_names)
+        rank = recipe.encoder_lora_rank
+        self.tuned_encoder = encoder.attach_lora(rank, has_weights) if rank else None
         if has_weights:
             self.trainable_modules().to(self.device)
         self.eval()
 
     def trainable_modules(self) -> nn.Module:
-        """Return the trained modules outside the language model."""
+        """Return the modules that are trained whole."""
         parts = {"head": self.head, "qformer": self.qformer}
         return nn.ModuleDict({name: part for name, part in parts.items() if part is not None})
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.tuned_encoder is not None:  # its batch norms keep their statistics
+            self.tuned_encoder.eval()
+        return self
+
+    @property
+    def windows(self) -> WindowGrid:
+        size_px = self.tile.size_px
+        if self.recipe.head == "digits":
+            return WindowGrid(size_px - size_px // 4, size_px // 4)
+        stride_px = round(self.stride * size_px / self.encoder.shape.grid)
+        return WindowGrid(
+            stride_px, size_px, max(1, min(WINDOW_PX, WINDOW_TILES * size_px) // stride_px)
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the model's answers could."""
+        bases = (
+            self.encoder.fingerprint,
+            self.lm.repo.pinned,
+            self.lm.repo.stamps(self.lm.repo.weights),
+        )
+        digest = hashlib.sha256(repr((self.recipe, self.tile, self.labels, bases)).encode())
+        for name, weight in self.named_parameters():
+            if weight.requires_grad or name.startswith("tuned_encoder."):
+                digest.update(weight.detach().float().cpu().contiguous().numpy().data)
+        return digest.hexdigest()
 
     def example(self, sample: Sample, rng: np.random.Generator) -> Example:
         return self.head.example(sample, rng)
@@ -74,89 +111,118 @@ class RoadModel(nn.Module):
         with hardware.autocast(self.device, self.dtype):
             return self.head.loss(self.lm, self._for_head(features), examples)
 
-    @torch.inference_mode()
-    def decode(self, features: Features) -> list[Prediction]:
-        was_training = self.training
-        self.eval()
-        try:
-            with hardware.autocast(self.device, self.dtype), folding_lora(self.lm):
-                return self._answers(features)
-        finally:
-            self.train(was_training)
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes whenever the model's answers could."""
-        digest = hashlib.sha256(repr((self.recipe, self.tile)).encode())
-        for weight in self.parameters():
-            if weight.requires_grad:
-                digest.update(weight.detach().cpu().contiguous().numpy().data)
-        return digest.hexdigest()
-
-    @property
-    def windows(self) -> WindowGrid:
-        overlap_px = self.tile.size_px // 4
-        return WindowGrid(self.tile.size_px - overlap_px, overlap_px)
-
     def draw(
         self, images: Iterable[Pixels], prompts: Iterable[Prompt] | None = None
     ) -> list[Prediction]:
-        """Answer tiles of `tile.size_px` a side."""
-        encoded = (
-            self.encoder(some, self.feature_names) for some in chunked(images, ENCODER_BATCH)
+        """Answer tiles or, with the pointer head, images of any size."""
+        asked = zip(
+            images, itertools.repeat(Prompt()) if prompts is None else prompts, strict=False
         )
-        predictions = []
-        for parts in chunked(encoded, math.ceil(self.tile.batch_tiles / ENCODER_BATCH)):
-            predictions += self.decode(
-                {n: torch.cat([part[n] for part in parts]) for n in self.feature_names}
+        return [answer for batch in self._encoded(asked) for answer in self.decode(*batch)]
+
+    @torch.no_grad()
+    def decode(
+        self, features: Features, prompts: Sequence[Prompt] | None = None
+    ) -> list[Prediction]:
+        """Answer encoded images, fewer at a time if memory runs out."""
+        prompts = prompts or [Prompt()] * len(next(iter(features.values())))
+        held = (
+            DECODING_SHARE * hardware.free_bytes(self.device) / max(1, self.lm.cached_token_bytes)
+        )
+        budget = Budget(self.recipe.max_tokens, int(held), self.head.prefix_tokens)
+        was_training = self.training
+        self.eval()
+        try:
+            while True:
+                try:
+                    with hardware.autocast(self.device, self.dtype), folding_lora(self.lm):
+                        return self.head.draw(self.lm, self._for_head(features), prompts, budget)
+                except (RuntimeError, MemoryError) as error:
+                    self._retry_or_raise(error, is_last=budget.rows(0) == 1)
+                budget = replace(budget, held_tokens=budget.held_tokens // 2)
+                self.encoder.release()
+        finally:
+            self.train(was_training)
+
+    def _encoded(
+        self, asked: Iterator[tuple[Pixels, Prompt]]
+    ) -> Iterator[tuple[Features, list[Prompt]]]:
+        """Yield tiles in batches, and each larger image alone."""
+        size_px, names = self.tile.size_px, self.feature_names
+        for is_tile, run in itertools.groupby(asked, lambda one: max(one[0].shape[:2]) <= size_px):
+            if not is_tile:
+                for image, prompt in run:
+                    features = encode_joined(
+                        self.encoder, image, prompt.ground, names, size_px, self.stride
+                    )
+                    yield features, [_within(image, prompt)]
+                continue
+            encoded = (
+                (
+                    self.encoder([fill_out(image, size_px, size_px) for image, _ in some], names),
+                    [_within(*one) for one in some],
+                )
+                for some in chunked(run, ENCODER_BATCH)
             )
-        return predictions
+            for parts in chunked(encoded, max(1, self.tile.batch_tiles // ENCODER_BATCH)):
+                features = {name: torch.cat([part[name] for part, _ in parts]) for name in names}
+                yield features, [prompt for _, prompts in parts for prompt in prompts]
 
-    def _answers(self, features: Features) -> list[Prediction]:
-        """If memory could not hold every answer at its longest, redo the long ones apart."""
-        tiles, longest = list(range(len(features[self.feature_names[0]]))), self.recipe.max_tokens
-        fits = self._rows_that_fit(longest) >= len(tiles) or longest <= USUAL_TOKENS
-        predictions: dict[int, Prediction] = {}
-        for limit in [longest] if fits else [USUAL_TOKENS, longest]:
-            for rows in chunked(tiles, self._rows_that_fit(limit)):
-                some = self._for_head({name: features[name][rows] for name in self.feature_names})
-                predictions.update(zip(rows, self.head.decode(self.lm, some, limit), strict=True))
-            tiles = [tile for tile in tiles if not predictions[tile].complete]
-        return list(predictions.values())
-
-    def _rows_that_fit(self, answer_tokens: int) -> int:
-        row_bytes = (self.head.prefix_tokens + answer_tokens) * self.lm.cached_token_bytes
-        return max(1, int(DECODING_SHARE * hardware.device_bytes(self.device) / max(1, row_bytes)))
+    def _retry_or_raise(self, error: Exception, is_last: bool) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if is_last:
+            raise UserError(
+                f"{self.device} has too little free memory to draw even one answer at a time. "
+                "Close what else is using it, or choose a model with a smaller language model."
+            ) from None
 
     def _for_head(self, features: Features) -> Features:
-        features = {name: features[name].to(self.device, self.dtype) for name in self.feature_names}
+        if PIXELS in features:
+            features = self.encoder.encode(features[PIXELS], self.feature_names)
+        features = {
+            n: hardware.upload(features[n], self.device).to(self.dtype) for n in self.feature_names
+        }
         if self.qformer is not None:
             features["queries"] = self.qformer(features.pop("tokens")).to(self.dtype)
         return features
 
+    def _build_head(self) -> Head[Any]:
+        shape, size_px = self.encoder.shape, self.tile.size_px
+        if self.recipe.head == "digits":
+            from navgpt_lite.model.digits.head import DigitsHead
 
-def create_model(recipe: ModelRecipe, tile: TileSpec, weights: bool = True) -> RoadModel:
+            return DigitsHead(self.recipe, shape, self.lm, size_px)
+        from navgpt_lite.model.pointer.head import PointerHead
+
+        return PointerHead(shape, self.lm, size_px, self.labels, self.stride)
+
+
+def create_model(
+    recipe: ModelRecipe, tile: TileSpec, labels: LabelSpec | None = None, weights: bool = True
+) -> RoadModel:
     """Return an untrained model.
 
     Without `weights`, no base model is downloaded and the language model is on the meta device:
     enough to check a recipe, count parameters, make examples and call the encoder.
     """
     encoder = open_encoder(recipe, tile.size_px)
-    model = RoadModel(recipe, tile, encoder, load_language_model(recipe, weights))
-    if recipe.projection_from and recipe.head != "digits":
-        raise UserError("model.projection_from needs model.head=digits. Change one of the two.")
+    model = RoadModel(
+        recipe, tile, labels or LabelSpec(), encoder, load_language_model(recipe, weights)
+    )
     if recipe.projection_from:
         start_from_minigpt4(model.head.get_submodule("projection"), recipe.projection_from)
     return model
 
 
-def _build_head(
-    recipe: ModelRecipe, encoder: Encoder, lm: LanguageModel, size_px: int
-) -> Head[Any]:
-    if recipe.head == "digits":
-        from navgpt_lite.model.digits.head import DigitsHead
+def is_out_of_memory(error: Exception) -> bool:
+    # A CPU and Apple's GPU raise a plain RuntimeError.
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
-        return DigitsHead(recipe, encoder.shape, lm, size_px)
-    from navgpt_lite.model.pointer.head import PointerHead
 
-    return PointerHead(recipe, encoder.shape, lm, size_px)
+def _within(image: Pixels, prompt: Prompt) -> Prompt:
+    """Keep pens off what is filled in around an image."""
+    if prompt.ground is not None:
+        return prompt
+    return replace(prompt, ground=np.broadcast_to(True, image.shape[:2]))

@@ -39,6 +39,20 @@ class TileSpec:
                 f"--bands is three band numbers from 1, or one for grey, not {self.bands}."
             )
 
+    def check_fits(self, data: "TileSpec", name: object) -> None:
+        """Refuse the dataset `name` if its tiles are not of the size and scale of this model's."""
+        if self.size_px != data.size_px:
+            raise UserError(
+                f"{name} has tiles of {data.size_px} px, but the model draws tiles of "
+                f"{self.size_px}. Build the dataset again with --tile-size {self.size_px}."
+            )
+        wanted_m, given_m = self.resolution_m, data.resolution_m
+        if wanted_m and given_m and not np.isclose(wanted_m, given_m, rtol=0.01):
+            raise UserError(
+                f"{name} has pixels of {given_m:g} m, but the model learned pixels of "
+                f"{wanted_m:g} m. Build the dataset again with --resolution {wanted_m:g}."
+            )
+
     @property
     def batch_tiles(self) -> int:
         """How many to draw together. Many, as a batch takes as many steps as its longest answer."""

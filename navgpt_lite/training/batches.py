@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from navgpt_lite.model.head import Example, Features
 from navgpt_lite.roads.sample import Sample
-from navgpt_lite.training.cache import FeatureCache
+from navgpt_lite.training.tile_reader import TileReader
 
 MakeExample = Callable[[Sample, np.random.Generator], Example]
 
@@ -31,24 +32,28 @@ class MicroBatch:
 
 
 def micro_batches(
-    cache: FeatureCache,
+    reader: TileReader,
     draws: Sequence[tuple[int, np.random.Generator]],
     example: MakeExample,
     budget: Budget,
 ) -> Iterator[MicroBatch]:
     """Yield the drawn tiles in runs within `budget`. A tile that is over it goes alone, uncut."""
-    tiles = cache.tiles
-    indices: list[int] = []
+    rows: list[Features] = []
     examples: list[Example] = []
     held = 0
     for index, rng in draws:
-        one = example(tiles.samples[index], rng)
+        sample, features = reader.read(index, rng)
+        one = example(sample, rng)
         cost = budget.prefix_tokens + one.tokens
         if examples and held + cost > budget.tokens:
-            yield MicroBatch(cache.read(indices), examples)
-            indices, examples, held = [], [], 0
-        indices.append(index)
+            yield MicroBatch(stack(rows), examples)
+            rows, examples, held = [], [], 0
+        rows.append(features)
         examples.append(one)
         held += cost
     if examples:
-        yield MicroBatch(cache.read(indices), examples)
+        yield MicroBatch(stack(rows), examples)
+
+
+def stack(rows: Sequence[Features]) -> Features:
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}

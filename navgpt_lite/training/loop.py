@@ -20,10 +20,10 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.model.device import pick_device
 from navgpt_lite.terminal import log
 from navgpt_lite.training.batches import Budget, MicroBatch, micro_batches
-from navgpt_lite.training.cache import FeatureCache
 from navgpt_lite.training.monitor import Monitor
 from navgpt_lite.training.schedule import Draw, Schedule
 from navgpt_lite.training.state import Progress, TrainingState
+from navgpt_lite.training.tile_reader import TileReader
 
 MAX_GRADIENT_NORM = 1.0
 
@@ -47,8 +47,8 @@ class Trainer:
         self,
         model: Any,
         schedule: Schedule,
-        train: FeatureCache,
-        held_out: FeatureCache | None,
+        train: TileReader,
+        held_out: TileReader | None,
         output: Path,
         budget: Budget,
     ) -> None:
@@ -101,11 +101,11 @@ class Trainer:
         return self.schedule.share_done(self.progress.step, self.progress.seconds) >= 1
 
     def _share(
-        self, cache: FeatureCache, tiles: list[int], draw: Draw, step: int
+        self, reader: TileReader, tiles: list[int], draw: Draw, step: int
     ) -> Iterator[MicroBatch]:
         slots = range(self.accelerator.process_index, len(tiles), self.accelerator.num_processes)
         draws = [(tiles[slot], self.schedule.rng(draw, step, slot)) for slot in slots]
-        return micro_batches(cache, draws, self.model.example, self.budget)
+        return micro_batches(reader, draws, self.model.example, self.budget)
 
     def _backward(self, batch: list[MicroBatch]) -> tuple[float, int]:
         """Find the step's clipped gradient. Return its loss a token, and its tokens."""
@@ -116,7 +116,7 @@ class Trainer:
         losses = []
         for part in batch:
             with nullcontext() if part is batch[-1] else accelerator.no_sync(self.synced_model):
-                loss = self._loss(self.synced_model, part) / tokens
+                loss = self.synced_model(part.features, part.examples) / tokens
                 # Gradients are averaged over processes, where a sum is wanted.
                 accelerator.backward(state.scaler.scale(loss * accelerator.num_processes))
             losses.append(loss.detach())
@@ -146,7 +146,7 @@ class Trainer:
         loss = tokens = 0.0
         tiles = self.schedule.validated(self.progress.step)
         for part in self._share(self.held_out, tiles, Draw.VALIDATION, 0):
-            loss += float(self._loss(self.model, part))
+            loss += float(self.model(part.features, part.examples))
             tokens += part.tokens
         self.model.train()
         loss, tokens = self._sum(loss, tokens)
@@ -154,12 +154,10 @@ class Trainer:
         self.state.keep_if_best(loss / tokens)
         self.monitor.validated(loss / tokens)
 
-    def _loss(self, model: Any, part: MicroBatch) -> torch.Tensor:
-        features = {name: value.to(self.state.device) for name, value in part.features.items()}
-        return model(features, part.examples)
-
     def _sum(self, *values: float) -> list[float]:
         """Return each value summed over the processes."""
+        if self.accelerator.num_processes == 1:
+            return list(map(float, values))
         own = torch.tensor(values, dtype=torch.float64, device=self.state.device)
         return self.accelerator.reduce(own, "sum").tolist()
 

@@ -12,16 +12,21 @@ from navgpt_lite.dataset.tile_dataset import TileDataset, Tiles
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import CACHE_VARIABLE, cache_folder
 from navgpt_lite.model.device import device_bytes
-from navgpt_lite.model.road_model import RoadModel, create_model
+from navgpt_lite.model.encoders.encoder import Encoder
+from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.roads.captions import ROAD_FOUND
-from navgpt_lite.terminal import track
-from navgpt_lite.training.cache import FeatureCache
+from navgpt_lite.roads.geometry import length
+from navgpt_lite.training.feature_cache import FeatureCache
 from navgpt_lite.training.memory import GIB, Memory, encoding_bytes, fit_memory
 from navgpt_lite.training.schedule import Draw, Schedule
+from navgpt_lite.training.start import MakeModel, starting_model
+from navgpt_lite.training.tile_reader import TileReader
 
 FEATURE_BYTES = 2
 ADAPTER_BYTES = 4
+EMPTY_TILE_WEIGHT = 0.25  # beside 1 for the mean length of road
+MEASURED_TILES, LONGEST_TILES = 512, 32  # by their vertices
 
 
 @dataclass(frozen=True)
@@ -30,19 +35,21 @@ class Plan:
 
     recipe: Recipe
     schedule: Schedule
-    train: FeatureCache
-    held_out: FeatureCache | None
+    make_model: MakeModel
+    encoder: Encoder
+    train: TileReader
+    held_out: TileReader | None
     inputs: dict[str, str]  # what the run learns from, and a fingerprint of each
     device: str
     trained_parameters: int
-    answer_tokens: NDArray[np.int64]  # of each tile that is trained or validated on
+    answer_tokens: NDArray[np.int64]  # of the tiles that were measured, which include the longest
     prefix_tokens: int
-    tile_bytes: int  # of one tile's features
+    tile_bytes: int  # of one tile's cached features
     memory: Memory
 
     @property
-    def wanted(self) -> list[tuple[FeatureCache, list[int]]]:
-        """Each cache, and the tiles that the run reads from it."""
+    def wanted(self) -> list[tuple[TileReader, list[int]]]:
+        """Each reader, and the tiles that the run reads from it."""
         return _wanted(self.schedule, self.train, self.held_out)
 
     def uncached_bytes(self) -> int:
@@ -60,8 +67,9 @@ class Plan:
     def __str__(self) -> str:
         schedule, memory, train = self.schedule, self.memory, self.recipe.train
         epochs = schedule.steps * train.batch_size / schedule.tiles
+        cached = self.tile_bytes * sum(len(tiles) for _, tiles in self.wanted)
         uncached = self.uncached_bytes()
-        peak = max(memory.peak_bytes, encoding_bytes(self.train.encoder) if uncached else 0)
+        peak = max(memory.peak_bytes, encoding_bytes(self.encoder) if uncached else 0)
         rows = {
             "Device": self.device,
             "Trainable": f"{self.trained_parameters:,} parameters, "
@@ -71,8 +79,7 @@ class Plan:
             f"{self.answer_tokens.max()}, limit {self.recipe.model.max_tokens}",
             "Steps": f"{schedule.steps:,} of {train.batch_size} tiles ({round(epochs, 2):g} epochs)"
             + (f", or {train.max_minutes:g} minutes if sooner" if train.max_minutes else ""),
-            "Cache": f"{decimal(self.tile_bytes * len(self.answer_tokens))} on disk, "
-            f"{decimal(uncached)} of it still to compute",
+            "Cache": f"{decimal(cached)} on disk, {decimal(uncached)} of it still to compute",
             "Memory": f"about {peak / GIB:.1f} GiB at the peak, of "
             f"{memory.limit_bytes / GIB:.1f} GiB; up to {memory.micro_tokens:,} tokens at once"
             + (", recomputing activations" if memory.recompute else ""),
@@ -103,16 +110,19 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
         raise UserError(f"{dataset.name} has no training tiles. Build it from more imagery.")
     validation = dataset.split("validation") if "validation" in dataset.splits else None
     samples = tiles.samples + (validation.samples if validation else [])
+    make_model, start = starting_model(recipe.model, dataset)
+    model = make_model(False)
+    recipe = recipe.model_copy(update={"model": model.recipe})
     if recipe.model.task == "coords" and any(sample.unlocated for sample in samples):
         raise UserError(
             f"{dataset.name} has captions that say only {ROAD_FOUND!r}, with no coordinates to "
             "learn. Train recipes/presence.yaml, or build the dataset from roads or masks."
         )
-    schedule = Schedule(recipe.train, recipe.seed, len(tiles), len(validation or ()))
+    weights = _weights(tiles) if recipe.train.favour_roads else ()
+    schedule = Schedule(recipe.train, recipe.seed, len(tiles), len(validation or ()), weights)
 
-    model = create_model(recipe.model, dataset.tile, weights=False)
-    train = FeatureCache(tiles, model.encoder, model.feature_names)
-    held_out = FeatureCache(validation, model.encoder, model.feature_names) if validation else None
+    train = _reader(model, tiles, recipe.train.augment)
+    held_out = _reader(model, validation, augment=False) if validation else None
     wanted = _wanted(schedule, train, held_out)
     used = [(cache.tiles, index) for cache, indices in wanted for index in indices]
     tokens = _answer_tokens(model, used, schedule)
@@ -125,11 +135,15 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
     return Plan(
         recipe=recipe,
         schedule=schedule,
+        make_model=make_model,
+        encoder=model.encoder,
         train=train,
         held_out=held_out,
         inputs={
             "the training tiles": tiles.fingerprint,
             "the validation tiles": validation.fingerprint if validation else "",
+            "the model to start from": start,
+            "the encoder's source": model.encoder.pinned if model.encoder.repo.revision else "",
             "the encoder": model.encoder.fingerprint,
             "the language model": model.lm.repo.pinned,
             "the language model's weights": str(model.lm.repo.stamps(model.lm.repo.weights)),
@@ -138,28 +152,39 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
         trained_parameters=sum(w.numel() for w in model.parameters() if w.requires_grad),
         answer_tokens=tokens,
         prefix_tokens=model.head.prefix_tokens,
-        tile_bytes=_feature_bytes(model),
+        tile_bytes=0 if recipe.model.encoder_lora_rank else _feature_bytes(model),
         memory=fit_memory(model, limit_bytes, int(lengths[-1]), step_tokens),
     )
 
 
+def _weights(tiles: Tiles) -> tuple[float, ...]:
+    lengths = np.array([sum(length(road.line) for road in one.roads) for one in tiles.samples])
+    return tuple(lengths / (lengths.mean() or 1) + EMPTY_TILE_WEIGHT)
+
+
+def _reader(model: RoadModel, tiles: Tiles, augment: bool) -> TileReader:
+    if model.recipe.encoder_lora_rank:
+        return TileReader(tiles, model.tile.size_px, augment)
+    return FeatureCache(tiles, model.tile.size_px, augment, model.encoder, model.feature_names)
+
+
 def _wanted(
-    schedule: Schedule, train: FeatureCache, held_out: FeatureCache | None
-) -> list[tuple[FeatureCache, list[int]]]:
+    schedule: Schedule, train: TileReader, held_out: TileReader | None
+) -> list[tuple[TileReader, list[int]]]:
     return [(train, schedule.visited()), *([(held_out, schedule.validated())] if held_out else [])]
 
 
 def _answer_tokens(
     model: RoadModel, used: list[tuple[Tiles, int]], schedule: Schedule
 ) -> NDArray[np.int64]:
-    """Return each answer's length. One that the model could never give in full is refused."""
+    """Measure a spread of answers. One that the model could never give in full is refused."""
     rng = schedule.rng(Draw.EXAMPLE)
-    tokens = np.array(
-        [
-            model.example(tiles.samples[i], rng).tokens
-            for tiles, i in track(used, "Checking captions")
-        ]
+    used = sorted(
+        used, key=lambda one: sum(len(road.line) for road in one[0].samples[one[1]].roads)
     )
+    spread = used[:: len(used) // MEASURED_TILES + 1]
+    used = spread if len(spread) == len(used) else spread + used[-LONGEST_TILES:]
+    tokens = np.array([model.example(tiles.samples[i], rng).tokens for tiles, i in used])
     room = model.lm.context_tokens - model.head.prefix_tokens
     limit, longest = min(model.recipe.max_tokens, room), int(tokens.max())
     if longest > limit:
@@ -168,8 +193,8 @@ def _answer_tokens(
         if longest > room:
             cause, fix = f"the context of {model.recipe.lm}", "Choose a model.lm with more context"
         raise UserError(
-            f"{(tokens > limit).sum():,} of {len(tokens):,} captions are over the {limit} tokens "
-            f"that {cause} allows; the longest, of tile {tiles.ids[index]}, has {longest}.\n"
+            f"some captions are over the {limit} tokens that {cause} allows; the longest, of "
+            f"tile {tiles.ids[index]}, has {longest}.\n"
             f"  Captions are never cut. {fix}, or build the dataset with smaller tiles."
         )
     return tokens

@@ -8,21 +8,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from accelerate.utils.memory import should_reduce_batch_size
 
 from navgpt_lite.adapters.adapter import save_adapter
 from navgpt_lite.adapters.publish import check_push
 from navgpt_lite.dataset.tile_dataset import TileDataset, open_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.model.road_model import create_model
+from navgpt_lite.model.road_model import is_out_of_memory
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import load_recipe
 from navgpt_lite.terminal import log
 from navgpt_lite.training.batches import Budget
-from navgpt_lite.training.folder import check_inputs, claim_folder
+from navgpt_lite.training.eviction import reserving
+from navgpt_lite.training.feature_cache import FeatureCache
+from navgpt_lite.training.folder import check_inputs, claim_folder, pin_bases
 from navgpt_lite.training.loop import Trainer, start_accelerator
 from navgpt_lite.training.plan import Plan, plan_run
 from navgpt_lite.training.state import Progress
+from navgpt_lite.training.validation import score_drawings
 
 SYNTHETIC = "synthetic"
 
@@ -35,6 +37,7 @@ class TrainingResult:
     seconds: float
     best_step: int | None  # the step whose weights were saved; None without a validation split
     validation_loss: float | None
+    validation_scores: dict[str, float]  # of what the saved model draws; empty without that split
     url: str | None  # where it was pushed
 
 
@@ -55,13 +58,14 @@ def train_model(recipe: Recipe | str | Path, *overrides: str) -> TrainingResult:
     with claim_folder(recipe) if is_main else nullcontext():
         with accelerator.main_process_first():
             dataset = dataset or _synthetic(recipe.output / "data")
-            plan = plan_run(recipe, dataset)
+            plan = plan_run(pin_bases(recipe), dataset)
             if is_main:
                 check_inputs(recipe.output, plan.inputs)
-                plan.check_disk()
                 log.info(plan)
-        with _advising_on_memory(plan):
-            done = _train(plan, dataset, saves=is_main)
+        folders = [one.folder for one, _ in plan.wanted if isinstance(one, FeatureCache)]
+        with reserving(folders, plan.uncached_bytes()), _advising_on_memory(plan):
+            plan.check_disk()
+            done, scores = _train(plan, saves=is_main)
     accelerator.end_training()
     url = _push(recipe, recipe.push.repo, dataset) if recipe.push.repo and is_main else None
     return TrainingResult(
@@ -71,6 +75,7 @@ def train_model(recipe: Recipe | str | Path, *overrides: str) -> TrainingResult:
         done.seconds,
         done.best_step,
         done.best_validation_loss,
+        scores,
         url,
     )
 
@@ -96,25 +101,30 @@ def _synthetic(folder: Path) -> TileDataset:
     return open_dataset(folder)
 
 
-def _train(plan: Plan, dataset: TileDataset, saves: bool) -> Progress:
+def _train(plan: Plan, saves: bool) -> tuple[Progress, dict[str, float]]:
     recipe = plan.recipe
-    for cache, tiles in plan.wanted:
-        cache.fill(tiles)
-    plan.train.encoder.release()
+    for reader, tiles in plan.wanted:
+        reader.fill(tiles)
+    plan.encoder.release()
     torch.manual_seed(recipe.seed)
-    model = create_model(recipe.model, dataset.tile)
+    model = plan.make_model(True)
+    model.head.prepare(plan.train.tiles.samples)
     if plan.memory.recompute:
-        model.lm.checkpoint_activations()
+        model.lm.checkpoint_activations(plan.memory.micro_tokens)
     budget = Budget(plan.memory.micro_tokens, plan.prefix_tokens)
     done = Trainer(model, plan.schedule, plan.train, plan.held_out, recipe.output, budget).fit()
-    if saves:
-        training = recipe.model_dump(mode="json", include={"seed", "train"}) | {
-            "tiles": plan.schedule.tiles,
-            "steps": done.step,
-            "validation_loss": done.best_validation_loss,
-        }
-        save_adapter(model, recipe.output, training)
-    return done
+    if not saves:
+        return done, {}
+    held_out = plan.held_out
+    scores = score_drawings(model, held_out, plan.schedule.validated(done.step)) if held_out else {}
+    training = recipe.model_dump(mode="json", include={"seed", "train"}) | {
+        "tiles": plan.schedule.tiles,
+        "steps": done.step,
+        "validation_loss": done.best_validation_loss,
+        "validation_scores": scores,
+    }
+    save_adapter(model, recipe.output, training)
+    return done, scores
 
 
 def _push(recipe: Recipe, repo_id: str, dataset: TileDataset) -> str:
@@ -125,7 +135,7 @@ def _push(recipe: Recipe, repo_id: str, dataset: TileDataset) -> str:
     try:
         data = dataset.name if "test" in dataset.splits else None
         return evaluate_and_push(recipe.output, repo_id, recipe.push.public, data)
-    except (UserError, OSError, torch.OutOfMemoryError) as error:
+    except (UserError, OSError) as error:
         raise UserError(
             f"the model is trained and saved in {recipe.output}, but was not pushed: {error}\n"
             "  Try again with `navgpt-lite push`."
@@ -137,6 +147,6 @@ def _advising_on_memory(plan: Plan) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError) or should_reduce_batch_size(error):
+        if is_out_of_memory(error):
             raise UserError(f"training ran out of memory. {plan.memory_advice()}") from None
         raise

@@ -18,6 +18,7 @@ MIN_VALIDATION_TILES, MAX_VALIDATION_TILES = 32, 256
 MIN_VALIDATIONS = 4
 # A tile costs about half as much to validate as to train on, so this spends about 3% of the time.
 TRAINED_PER_VALIDATED = 16
+MOST_DIFFERENT_EPOCHS, PHASE_STRIDE = 8, 3  # with weights; after these, the same tiles come again
 WRAP_UP_SHARE = 0.02  # of a time limit, kept for the last validation
 
 
@@ -36,11 +37,13 @@ class Schedule:
     seed: int
     tiles: int
     held_out_tiles: int = 0
+    weights: tuple[float, ...] = ()  # how often each tile is drawn; empty: once an epoch
 
     @property
     def steps(self) -> int:
         recipe = self.recipe
-        return recipe.max_steps or math.ceil(recipe.epochs * self.tiles / recipe.batch_size)
+        passes = math.ceil(recipe.epochs * self.tiles / recipe.batch_size)
+        return recipe.max_steps or max(passes, recipe.min_steps)
 
     @property
     def limit_s(self) -> float:
@@ -57,7 +60,9 @@ class Schedule:
 
     def visited(self) -> list[int]:
         """Return every training tile that some step sees."""
-        return sorted(_order(self, 0)[: self.steps * self.recipe.batch_size].tolist())
+        drawn = self.steps * self.recipe.batch_size
+        epochs = range(min(math.ceil(drawn / self.tiles), MOST_DIFFERENT_EPOCHS))
+        return np.unique(np.concatenate([_order(self, epoch) for epoch in epochs])[:drawn]).tolist()
 
     def validated(self, step: int | None = None) -> list[int]:
         """Return the held-out tiles to score: always the same, but fewer after a very short run."""
@@ -93,4 +98,9 @@ class Schedule:
 
 @lru_cache(maxsize=2)
 def _order(schedule: Schedule, epoch: int) -> NDArray[np.int64]:
-    return schedule.rng(Draw.ORDER, epoch).permutation(schedule.tiles)
+    rng, tiles = schedule.rng(Draw.ORDER, epoch), np.arange(schedule.tiles)
+    if schedule.weights:  # systematic resampling, which leaves the least to chance
+        bounds = np.cumsum(schedule.weights) * (schedule.tiles / sum(schedule.weights))
+        phase = (epoch % MOST_DIFFERENT_EPOCHS + 0.5) / MOST_DIFFERENT_EPOCHS
+        tiles = np.searchsorted(bounds, tiles + (phase * PHASE_STRIDE) % 1)
+    return rng.permutation(tiles)

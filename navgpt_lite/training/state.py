@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.model.pointer.migration import from_format_1
 from navgpt_lite.model.weights import save_tensors
 from navgpt_lite.recipe import TrainRecipe
 from navgpt_lite.terminal import log
@@ -96,6 +97,7 @@ class TrainingState:
             for key, value in file.get_tensors().items():
                 kind, _, name = key.partition("/")
                 groups.setdefault(kind, {})[name] = value
+        groups = {kind: from_format_1(values) for kind, values in groups.items()}
         weights, self.best = groups.pop("weight", {}), groups.pop("best", {})
         saved, ours = ({(n, w.shape) for n, w in side.items()} for side in (weights, self.weights))
         if saved != ours:

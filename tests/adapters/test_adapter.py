@@ -77,10 +77,10 @@ def test_a_tiles_answer_does_not_depend_on_its_batch(tiny, float32, head):
 
 
 def test_answers_that_might_not_fit_in_memory_together_are_drawn_in_turn(tiny, monkeypatch):
-    model = new_model(tiny.dinov2, tiny.vicuna, head="pointer", four_bit=False, max_tokens=1024)
+    model = new_model(tiny.dinov2, tiny.vicuna, head="digits", four_bit=False, max_tokens=1024)
     row_bytes = (model.head.prefix_tokens + 1024) * model.lm.cached_token_bytes
     memory = 2 * row_bytes / road_model.DECODING_SHARE
-    monkeypatch.setattr("navgpt_lite.model.device.device_bytes", lambda device: memory)
+    monkeypatch.setattr("navgpt_lite.model.device.free_bytes", lambda device: memory)
     calls = []
 
     def decode(lm, features, limit):

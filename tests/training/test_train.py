@@ -22,7 +22,7 @@ from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import parse_caption, write_caption
 from navgpt_lite.roads.road import lines_of
 from navgpt_lite.roads.tile import TileSpec
-from navgpt_lite.training import run
+from navgpt_lite.training import start
 from navgpt_lite.training.folder import list_checkpoints
 from navgpt_lite.training.memory import fit_memory
 from navgpt_lite.training.tensor_files import open_tensors
@@ -60,10 +60,11 @@ def models(monkeypatch):
 
     def spy(*args):
         model = create_model(*args)
-        made.append((model, {name: w.data.clone() for name, w in model.named_parameters()}))
+        if args[-1]:  # with weights
+            made.append((model, {name: w.data.clone() for name, w in model.named_parameters()}))
         return model
 
-    monkeypatch.setattr(run, "create_model", spy)
+    monkeypatch.setattr(start, "create_model", spy)
     return made
 
 
@@ -87,7 +88,12 @@ def test_each_head_overfits_a_few_tiles_and_draws_them_after_a_load(
     tiny, data, output, models, head, steps, rate
 ):
     keys = [f"model.head={head}", f"train.max_steps={steps}", f"train.learning_rate={rate}"]
-    keys += ["model.lora_rank=16", "train.batch_size=4", "train.save_every=500"]
+    keys += [
+        "model.lora_rank=16",
+        "train.batch_size=4",
+        "train.save_every=500",
+        "train.augment=false",
+    ]
     assert main(command(tiny, data, output, *keys)) == 0
     model, before = models[0]
     assert changed(model, before) <= {n for n in before if "lora_" in n or n.startswith("head.")}
@@ -178,7 +184,7 @@ def test_a_dry_run_reports_sizes_and_fetches_no_weights(stocked_hub, data, outpu
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ("model.max_tokens=20", r"6 of 8 captions are over.*train2.*Set model.max_tokens=\d+"),
+        ("model.max_tokens=20", r"captions are over.*train2.*Set model.max_tokens=\d+"),
         ("model.lm_layers=9", "has 2 layers"),
         ("model.lm=lmsys/vicuna-7b", "nor a repo on the Hub"),
         ("push.repo=roads", "not a Hub id"),

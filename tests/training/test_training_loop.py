@@ -17,7 +17,7 @@ from navgpt_lite.model.encoders.opening import open_encoder
 from navgpt_lite.recipe import ModelRecipe, TrainRecipe
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.training.batches import Budget
-from navgpt_lite.training.cache import FeatureCache
+from navgpt_lite.training.feature_cache import FeatureCache
 from navgpt_lite.training.folder import list_checkpoints
 from navgpt_lite.training.loop import Trainer
 from navgpt_lite.training.schedule import Schedule
@@ -52,7 +52,7 @@ def open_cache(tiny, data, tmp_path, monkeypatch):
 
     def open_cache(data=data, **keys):
         encoder = open_encoder(ModelRecipe(**{"encoder": tiny.dinov2, **keys}), SIZE_PX)
-        return FeatureCache(open_dataset(data).split("train"), encoder, ["patches"])
+        return FeatureCache(open_dataset(data).split("train"), SIZE_PX, False, encoder, ["patches"])
 
     return open_cache
 
@@ -89,6 +89,19 @@ def test_every_epoch_sees_each_tile_once_in_a_new_order():
     seen = [tile for step in range(schedule.steps) for tile in schedule.batch(step)]
     epochs = [tuple(seen[start : start + 10]) for start in (0, 10, 20)]
     assert len(set(epochs)) == 3 and all(sorted(epoch) == list(range(10)) for epoch in epochs)
+
+
+def test_tiles_are_drawn_in_proportion_to_their_weights_and_all_of_those_are_visited():
+    schedule = Schedule(TrainRecipe(epochs=24, batch_size=4), 0, 4, weights=(0.5, 0.5, 1, 6))
+    seen = [tile for step in range(schedule.steps) for tile in schedule.batch(step)]
+    assert [seen.count(tile) for tile in range(4)] == [6, 6, 12, 72]
+    short = Schedule(TrainRecipe(max_steps=1, batch_size=2), 0, 4, weights=schedule.weights)
+    assert short.visited() == sorted(set(short.batch(0)))
+
+
+def test_a_small_dataset_is_trained_on_for_the_fewest_steps_allowed():
+    recipe = TrainRecipe(epochs=2, min_steps=50)
+    assert [Schedule(recipe, 0, tiles).steps for tiles in (16, 800)] == [50, 200]
 
 
 @pytest.mark.parametrize("decay", ["linear", "cosine"])
@@ -191,21 +204,25 @@ def test_a_full_disk_is_explained_and_loses_no_checkpoint(fit, tmp_path):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+def features(cache, index):
+    return cache.read(index, None)[1]["patches"]
+
+
 def test_cached_features_are_the_encoders_in_16_bits(float32, cache):
-    cached = cache.read([2, 0])["patches"]
+    cached = torch.stack([features(cache, 2), features(cache, 0)])
     fresh = cache.encoder([cache.tiles.image(2), cache.tiles.image(0)], ["patches"])["patches"]
     assert cached.itemsize == 2
     torch.testing.assert_close(cached, fresh.half())
 
 
 def test_a_cut_cache_file_is_never_read_and_is_made_again(cache):
-    before = cache.read([1])["patches"]
+    before = features(cache, 1)
     path = cache.folder / "patches-1.safetensors"
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(UserError, match="removed or cut"):
-        cache.read([1])
+        features(cache, 1)
     cache.fill(range(len(ROADS)))
-    assert torch.equal(cache.read([1])["patches"], before)
+    assert torch.equal(features(cache, 1), before)
 
 
 def test_the_cache_follows_the_content_of_the_tiles_and_the_encoder(

@@ -9,18 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from more_itertools import chunked
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from navgpt_lite.model.device import upload
 from navgpt_lite.model.digits.grammar import Answer, Grammar
 from navgpt_lite.model.digits.token_loss import token_loss
-from navgpt_lite.model.head import Features, FeatureShape, Head
+from navgpt_lite.model.head import Budget, Features, FeatureShape, Head
 from navgpt_lite.model.language.language_model import LanguageModel
 from navgpt_lite.model.pooling import pool_grid
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.prompt import Prompt
 from navgpt_lite.roads.sample import Sample
 
 QUESTIONS = {
@@ -28,6 +30,7 @@ QUESTIONS = {
     "presence": "Is there a road in this aerial image?",
 }
 POOLED_GRID = 6  # a plain ViT gives about as many image tokens as a Q-Former's 32
+USUAL_TOKENS = 256  # most answers are shorter
 MIN_ROAD_TOKENS = 8  # four numbers and the marks after each
 
 
@@ -81,6 +84,20 @@ class DigitsHead(Head[DigitsExample]):
         places = self._ids(np.flatnonzero(positions >= self.prefix_tokens - 1))
         targets = self._ids([token for one in examples for token in one.answer])
         return token_loss(lm, hidden.index_select(0, places), targets)
+
+    def draw(
+        self, lm: "LanguageModel", features: Features, prompts: Sequence[Prompt], budget: Budget
+    ) -> list[Prediction]:
+        """If memory could not hold every answer at its longest, write the long ones again apart."""
+        tiles, longest = list(range(len(prompts))), budget.max_tokens
+        fits = budget.rows(longest) >= len(tiles) or longest <= USUAL_TOKENS
+        answers: dict[int, Prediction] = {}
+        for limit in [longest] if fits else [USUAL_TOKENS, longest]:
+            for rows in chunked(tiles, budget.rows(limit)):
+                some = {name: values[self._ids(rows)] for name, values in features.items()}
+                answers.update(zip(rows, self.decode(lm, some, limit), strict=True))
+            tiles = [tile for tile in tiles if not answers[tile].complete]
+        return list(answers.values())
 
     @torch.no_grad()
     def decode(self, lm: LanguageModel, features: Features, max_tokens: int) -> list[Prediction]:

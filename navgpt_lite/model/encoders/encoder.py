@@ -1,10 +1,12 @@
-"""A frozen image encoder. Opening one reads only its configuration; weights load on first use."""
+"""An image encoder. Opening one reads only its configuration; weights load on first use."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +17,12 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
 from navgpt_lite.model.head import Features, FeatureShape
 from navgpt_lite.model.hub import Repo
+from navgpt_lite.model.language.language_model import attach_lora
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.tile import Pixels
 
 ENCODER_BATCH = 8  # tiles; on a CPU, more at once are slower
+LORA_GAIN = 1 / 4  # of the usual scale, so that the encoder learns more slowly than the head
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,17 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-    def __call__(self, images: Sequence[Pixels]) -> Tensor:
-        pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
-        if pixels.shape[2:] != (self.size_px, self.size_px):
-            pixels = functional.interpolate(pixels, self.size_px, mode="bicubic", antialias=True)
-        mean, std = torch.tensor([self.mean, self.std])[..., None, None]
-        return (pixels / 255 - mean) / std
+    def __call__(
+        self, pixels: Tensor, device: torch.device, dtype: torch.dtype, resize: bool = True
+    ) -> Tensor:
+        """Turn bytes, as (images, height, width, 3), into the network's input."""
+        pixels = pixels.permute(0, 3, 1, 2)
+        if resize and pixels.shape[2:] != (self.size_px, self.size_px):
+            pixels = functional.interpolate(
+                pixels.cpu(), self.size_px, mode="bicubic", antialias=True
+            )
+        mean, std = hardware.upload(np.float32([self.mean, self.std]), device)[..., None, None]
+        return (hardware.upload(pixels, device) / 255).sub_(mean).div_(std).to(dtype)
 
 
 class Encoder(ABC):
@@ -42,6 +51,7 @@ class Encoder(ABC):
 
     preprocessing: Preprocessing
     shape: FeatureShape
+    any_size = False  # a convolutional network reads an image of any size in one pass
 
     def __init__(self, repo: Repo, recipe: ModelRecipe, depth: int) -> None:
         self.repo = repo
@@ -53,20 +63,59 @@ class Encoder(ABC):
             )
         self.device = hardware.pick_device()
         self.dtype = hardware.pick_dtype(self.device)
+        self.weight_dtype = self.dtype  # differs for a network that would overflow
         self._network: nn.Module | None = None
+        self._is_tuned = False
 
     @torch.no_grad()
-    def __call__(self, images: Sequence[Pixels], feature_names: Sequence[str]) -> Features:
-        if self._network is None:
-            self._network = self.load().to(self.device)
-        pixels = self.preprocessing(images).to(self.device, self.dtype)
-        with torch.autocast(self.device.type, enabled=False):
-            features = self._encode(self._network, pixels, feature_names)
+    def __call__(
+        self, images: Sequence[Pixels], feature_names: Sequence[str], resize: bool = True
+    ) -> Features:
+        features = self.encode(torch.from_numpy(np.stack(images)), feature_names, resize)
+        if not all(value.sum(dtype=torch.float32).isfinite() for value in features.values()):
+            raise UserError(
+                f"the features from {self.repo.name} are not finite. Its weights may be damaged: "
+                f"download it again. If they are not, it overflows in {self.weight_dtype}."
+            )
+        return features
+
+    def encode(self, pixels: Tensor, feature_names: Sequence[str], resize: bool = True) -> Features:
+        """Like a call, with a gradient for LoRA. `pixels` are (images, height, width, 3)."""
+        inputs = self.preprocessing(pixels, self.device, self.weight_dtype, resize)
+        has_lora = any(weight.requires_grad for weight in self.network.parameters())
+        with hardware.autocast(self.device, self.weight_dtype if has_lora else torch.float32):
+            features = self._encode(self.network, inputs, feature_names)
         return {name: features[name].to(self.dtype) for name in feature_names}
 
+    @property
+    def network(self) -> nn.Module:
+        if self._network is None:
+            self._network = self.load().to(self.device)
+        return self._network
+
+    def attach_lora(self, rank: int, weights: bool = True) -> nn.Module:
+        """Give LoRA to the layers that lead to the features, and return the network."""
+        self._is_tuned = weights
+        network = self.network if weights else self.load(weights=False)
+        plain = (name for name, layer in network.named_modules() if _takes_lora(layer))
+        attach_lora(network, rank, [name for name in plain if self._leads_to_features(name)])
+        layer: Any
+        for layer in network.modules():
+            if hasattr(layer, "lora_A"):
+                layer.set_scale("default", LORA_GAIN)
+        return network
+
+    def fold_lora(self) -> None:
+        """Add LoRA into the weights for good, after which it costs nothing."""
+        layer: Any
+        for name, layer in list(self.network.named_modules()):
+            if hasattr(layer, "lora_A"):
+                layer.merge()
+                self.network.set_submodule(name, layer.base_layer)
+
     def release(self) -> None:
-        """Free the weights, until the next call."""
-        self._network = None
+        """Free the weights, until the next call. Those with LoRA stay."""
+        self._network = self._network if self._is_tuned else None
         torch.cuda.empty_cache()
 
     @property
@@ -80,6 +129,12 @@ class Encoder(ABC):
         stamps = self.repo.stamps(self.weight_files)
         identity = (self.pinned, stamps, self.layers, self.preprocessing)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def _leads_to_features(self, module_name: str) -> bool:
+        layer = re.search(r"\b(?:layers?|resblocks)\.(\d+)\.", module_name)
+        return (
+            layer is not None and int(layer[1]) < max(self.layers) and "qformer" not in module_name
+        )
 
     def _patches(self, states: Sequence[Tensor]) -> Tensor:
         """Join one (tiles, tokens, width) for each layer. Class tokens come first and are cut."""
@@ -103,3 +158,7 @@ class Encoder(ABC):
     def _encode(
         self, network: nn.Module, pixels: Tensor, feature_names: Sequence[str]
     ) -> Features: ...
+
+
+def _takes_lora(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)

@@ -18,7 +18,12 @@ def open_encoder(recipe: ModelRecipe, size_px: int) -> Encoder:
         from navgpt_lite.model.encoders.clip import CONFIG, ClipEncoder
 
         return ClipEncoder(repo, recipe, repo.json(CONFIG))
-    kind = repo.json("config.json").get("model_type")
+    config = repo.json("config.json")
+    if {"architecture", "pretrained_cfg"} <= config.keys():
+        from navgpt_lite.model.encoders.timm_backbone import TimmEncoder
+
+        return TimmEncoder(repo, recipe, size_px)
+    kind = config.get("model_type")
     if kind == "blip-2":
         from navgpt_lite.model.encoders.blip2 import Blip2Encoder
 
@@ -27,7 +32,7 @@ def open_encoder(recipe: ModelRecipe, size_px: int) -> Encoder:
 
     if kind not in VIT_TYPES:
         raise UserError(
-            f"{repo.name} is a {kind} model. Set model.encoder to BLIP-2, an open_clip tower, "
-            f"or a model of one of these types: {', '.join(VIT_TYPES)}."
+            f"{repo.name} is a {kind} model. Set model.encoder to BLIP-2, an open_clip tower, a "
+            f"timm backbone, or a model of one of these types: {', '.join(VIT_TYPES)}."
         )
     return VitEncoder(repo, recipe, size_px)

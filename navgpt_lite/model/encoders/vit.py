@@ -28,6 +28,7 @@ VIT_TYPES = (
     "siglip",
     "siglip_vision_model",
 )
+DINOV3_LARGEST_PX = 1024
 PREPROCESSOR = "preprocessor_config.json"
 OTHER_PARTS = ("classifier", "pooler", "text_", "visual_projection", "logit_")
 
@@ -44,7 +45,11 @@ class VitEncoder(Encoder):
             config.stage_names = config.stage_names[: max(self.layers) + 1]
             config.set_output_features_output_indices(None, None)
 
-        grid = max(1, round(min(size_px, config.image_size) / config.patch_size))
+        largest_px = config.image_size
+        if config.model_type == "dinov3_vit":  # its positions are rotary, and suit any size
+            largest_px = DINOV3_LARGEST_PX
+            self.weight_dtype = torch.float32 if self.dtype == torch.float16 else self.dtype
+        grid = max(1, round(min(size_px, largest_px) / config.patch_size))
         self.shape = FeatureShape(grid, config.hidden_size * len(self.layers))
         colours = repo.json(PREPROCESSOR)
         if not (colours.get("image_mean") and colours.get("image_std")):
@@ -57,7 +62,13 @@ class VitEncoder(Encoder):
         return self.repo.weights()
 
     def load(self, weights: bool = True) -> Any:
-        options = {"config": self.config, "dtype": self.dtype, "attn_implementation": "sdpa"}
+        # On a CPU, plain products are twice as fast as the fused kernel at a tile's length.
+        attention = "eager" if self.device.type == "cpu" else "sdpa"
+        options = {
+            "config": self.config,
+            "dtype": self.weight_dtype,
+            "attn_implementation": attention,
+        }
         if self.config.model_type == "vit":
             options["add_pooling_layer"] = False  # classifiers are saved without one
         if not weights:
@@ -71,7 +82,7 @@ class VitEncoder(Encoder):
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
-        save_tensors(self.load().state_dict(), folder / "model.safetensors")
+        save_tensors(self.network.state_dict(), folder / "model.safetensors")
         (folder / PREPROCESSOR).write_text(json.dumps(self.repo.json(PREPROCESSOR), indent=2))
 
     def _encode(self, network: nn.Module, pixels: Tensor, feature_names: Sequence[str]) -> Features:

@@ -1,35 +1,49 @@
-"""What the pointer's pen can see at each token: the cells, and the ink that it has left so far."""
+"""What a pen can see at each token: the cells around it, and the ink so far."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from navgpt_lite.model.pointer.cells import KEY_WIDTH, Cells, distances
+from navgpt_lite.model.pointer.cells import KEY_WIDTH, Cells
 
 REACH_CELLS = 5  # the next vertex lies in a window this far around the pen
 WINDOW = (2 * REACH_CELLS + 1) ** 2
-INK_CELLS = 3.0  # ink fades from 1 on a line to 0 at this distance
+STEP_CELLS = 3.0  # the usual move
 TARGET_CELLS = 0.5  # the spread of a target, which lets decoding place a vertex within its cell
+UNDRAWN_INK = 0.3  # a cell with less ink than this is on no drawn road
+# Gains that bring each kind of feature to a size near that of the logits. Weights depend on them.
+INK_GAIN = DIRECTION_GAIN = OUTSIDE_GAIN = 3
+UNDRAWN_GAIN, START_INK_GAIN = 4, -5
+BLANK_FLOOR = 0.01  # keeps the logarithm of a cell's lack of ink finite
 
-_steps = torch.arange(-REACH_CELLS, REACH_CELLS + 1)
-OFFSETS = torch.cartesian_prod(_steps, _steps).flip(1)  # (WINDOW, 2), row by row
 
-
-def _blob(points: Tensor, centres: Tensor) -> Tensor:
+def blob(points: Tensor, centres: Tensor) -> Tensor:
     """Spread each of `points` (..., 2) over `centres` (..., cells, 2), in weights of sum 1."""
     return ((centres - points[..., None, :]).square().sum(-1) / (-2 * TARGET_CELLS**2)).softmax(-1)
 
 
-# Row i averages the window along the straight way from its middle to cell i.
-ON_THE_WAY = _blob(torch.linspace(0.3, 1, 6)[:, None, None] * OFFSETS, OFFSETS).mean(0)
+@cache
+@torch.inference_mode(False)
+def _window_tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the window's offsets (WINDOW, 2), row by row, and a (WINDOW, WINDOW) matrix.
+
+    Its column i averages the window along the straight way from the middle to cell i.
+    """
+    steps = torch.arange(-REACH_CELLS, REACH_CELLS + 1.0, device=device)
+    offsets = torch.cartesian_prod(steps, steps).flip(1)
+    shares = torch.linspace(0.3, 1, 6, device=device)[:, None, None]
+    return offsets, blob(shares * offsets, offsets).mean(0).T
 
 
-def ink_of(came_from: Tensor, at: Tensor, side: int) -> Tensor:
-    """Return the ink that each move leaves, as (moves, side, side)."""
-    return distances(came_from, at, side).div_(-INK_CELLS).add_(1).clamp_(min=0)
+@dataclass(frozen=True)
+class Territories:
+    """The cells where each token's pen may begin a stroke, as (tokens, cells)."""
+
+    road: Tensor  # logits
+    ink: Tensor
 
 
 @dataclass(frozen=True)
@@ -37,75 +51,112 @@ class Canvas:
     """The state of some tokens, a row each. Training and decoding see it the same way."""
 
     cells: Cells
-    tile: Tensor  # (tokens,), into `cells`
-    pen: Tensor  # (tokens,)
+    image: Tensor  # (tokens,), into `cells`
+    pen: Tensor  # (tokens,), a `PenState`
     came_from: Tensor  # (tokens, 2)
     at: Tensor  # (tokens, 2)
-    ink: Tensor  # (tokens, side, side), with this token's own move
+    ink: Tensor  # (grids, height, width), with each token's own move
+    ink_grid: Tensor  # (tokens,), into `ink`
+    territories: Territories
 
-    SIGHT_WIDTH = KEY_WIDTH + 3 * WINDOW + 8
+    TOKEN_WIDTH = KEY_WIDTH + 3 * WINDOW + 8
     STEP_WIDTH = 12
     START_WIDTH = 5
 
-    @property
-    def side(self) -> int:
-        return self.ink.shape[-1]
-
     @cached_property
     def centres(self) -> Tensor:
-        """The window's cells, as (tokens, WINDOW, 2). Some may lie outside the tile."""
-        return self.at.floor()[:, None] + OFFSETS.to(self.at) + 0.5
+        """The window's cells, as (tokens, WINDOW, 2). Some may lie outside the image."""
+        return self.at.floor()[:, None] + (_window_tables(self.at.device)[0] + 0.5)
 
     @cached_property
     def keys(self) -> Tensor:
-        """The window's keys, as (tokens, WINDOW, KEY_WIDTH)."""
-        return self._window(self.cells.keys, self.tile)
+        return self._window(self.cells.keys, self.image)
 
-    def target(self, points: Tensor) -> Tensor:
-        """Return one point for each token as a distribution over its window."""
-        return _blob(points, self.centres)
+    @cached_property
+    def road_around(self) -> Tensor:
+        return self._window(self.cells.road, self.image)
 
-    def sight(self) -> Tensor:
-        """Return what the language model is told of the pen's place, as (tokens, SIGHT_WIDTH)."""
-        road, ink, outside = self._layers
-        undrawn = self.cells.road.detach().sigmoid()[self.tile].mul_(self.ink < 0.3).flatten(1)
-        left = [4 * undrawn.amax(1), undrawn.square_().sum(1).log1p()]
-        place = [3 * self._heading, 3 * (self.at % 1 - 0.5), (self.at / self.side).clamp(0, 1)]
-        here = self.keys[:, WINDOW // 2]
-        return torch.cat([here, road.sigmoid(), ink, outside / 2, *place, torch.stack(left, 1)], 1)
+    @cached_property
+    def ink_around(self) -> Tensor:
+        return self._window(self.ink, self.ink_grid)
 
-    def steps(self) -> Tensor:
+    @property
+    def patch(self) -> Tensor:
+        """The features of the patch under the pen, as (tokens, WIDTH)."""
+        split = self.cells.road.shape[1] // self.cells.patches.shape[1]
+        x, y = (along[:, WINDOW // 2] // split for along in self._clamped)
+        return self.cells.patches[self.image, y, x]
+
+    def token_features(self) -> Tensor:
+        """Return what the language model is told of the pen's place, as (tokens, TOKEN_WIDTH)."""
+        own = self.territories
+        undrawn = own.road.detach().sigmoid().mul_(own.ink < UNDRAWN_INK)
+        left_to_draw = [UNDRAWN_GAIN * undrawn.amax(1), undrawn.square_().sum(1).log1p()]
+        features = [
+            self.keys[:, WINDOW // 2],
+            self.road_around.sigmoid(),
+            self.ink_around,
+            self._outside / 2,
+            DIRECTION_GAIN * self._heading,
+            DIRECTION_GAIN * (self.at % 1 - 0.5),
+            self._place,
+            torch.stack(left_to_draw, 1),
+        ]
+        return torch.cat(features, 1)
+
+    def step_features(self) -> Tensor:
         """Describe the step to each cell of the window, as (tokens, STEP_WIDTH, WINDOW)."""
-        road, ink, outside = self._layers
-        on_road = functional.logsigmoid(road)
+        on_road, ink = functional.logsigmoid(self.road_around), INK_GAIN * self.ink_around
+        on_the_way = _window_tables(self.at.device)[1]
         x, y = (self.centres - self.at[:, None]).unbind(-1)
-        far = torch.hypot(x, y) + 1e-3
-        ahead = (x * self._heading[:, :1] + y * self._heading[:, 1:]) / far
-        way = ON_THE_WAY.to(road).T
-        seen = [on_road, on_road @ way, 3 * ink, 3 * ink**2, 3 * ink @ way, 3 * outside]
-        return torch.stack([*seen, x, y, far, (far - 3) ** 2, 3 * ahead, 3 * ahead**2], dim=1)
+        distance = torch.hypot(x, y) + 1e-3
+        cosine = (x * self._heading[:, :1] + y * self._heading[:, 1:]) / distance
+        features = [
+            *(on_road, on_road @ on_the_way),
+            *(ink, ink * self.ink_around, ink @ on_the_way),
+            OUTSIDE_GAIN * self._outside,
+            *(x, y, distance, (distance - STEP_CELLS) ** 2),
+            *(DIRECTION_GAIN * cosine, DIRECTION_GAIN * cosine**2),
+        ]
+        return torch.stack(features, dim=1)
 
-    def starts(self, rows: Tensor) -> Tensor:
-        """Describe every cell as a place to begin, as (rows, START_WIDTH, side * side)."""
-        road, ink = self.cells.road[self.tile[rows]].flatten(1), self.ink[rows].flatten(1)
-        seen = [functional.logsigmoid(road), road.sigmoid(), -5 * ink, -5 * ink**2]
-        return torch.stack([*seen, (1.01 - ink).log()], dim=1)
+    def start_features(self, rows: Tensor) -> Tensor:
+        """Describe each cell of a territory as a start, as (rows, START_WIDTH, cells)."""
+        road, ink = self.territories.road[rows], self.territories.ink[rows]
+        features = [
+            *(functional.logsigmoid(road), road.sigmoid()),
+            *(START_INK_GAIN * ink, START_INK_GAIN * ink**2, (1 + BLANK_FLOOR - ink).log()),
+        ]
+        return torch.stack(features, dim=1)
 
     @cached_property
     def _heading(self) -> Tensor:
         return functional.normalize(self.at - self.came_from, dim=1)
 
+    @property
+    def _place(self) -> Tensor:
+        """Where the pen is in a tile, from 0 to 1. Far from every border, it is in the middle."""
+        half, (height, width) = self.cells.tile_side / 2, self.ink.shape[1:]
+        to_end = torch.stack([width - self.at[:, 0], height - self.at[:, 1]], dim=1)
+        nearness = self.at.clamp(0, half) - to_end.clamp(0, half)
+        return 0.5 + nearness / self.cells.tile_side
+
     @cached_property
-    def _layers(self) -> tuple[Tensor, Tensor, Tensor]:
-        rows = torch.arange(len(self.ink), device=self.ink.device)
-        outside = ((self.centres < 0) | (self.centres > self.side)).any(-1).float()
-        return self._window(self.cells.road, self.tile), self._window(self.ink, rows), outside
+    def _outside(self) -> Tensor:
+        x, y = self._clamped
+        beyond = (x + 0.5 != self.centres[..., 0]) | (y + 0.5 != self.centres[..., 1])
+        return torch.maximum(self._window(self.cells.outside, self.image), beyond)
+
+    @cached_property
+    def _clamped(self) -> tuple[Tensor, Tensor]:
+        (height, width), (x, y) = self.ink.shape[1:], self.centres.long().unbind(-1)
+        return x.clamp(0, width - 1), y.clamp(0, height - 1)
 
     @cached_property
     def _index(self) -> Tensor:
-        x, y = self.centres.long().clamp(0, self.side - 1).unbind(-1)
-        return y * self.side + x
+        x, y = self._clamped
+        return y * self.ink.shape[2] + x
 
     def _window(self, grids: Tensor, which: Tensor) -> Tensor:
-        index = which[:, None] * self.side**2 + self._index
+        index = which[:, None] * grids.shape[1] * grids.shape[2] + self._index
         return grids.flatten(0, 2).index_select(0, index.flatten()).unflatten(0, index.shape)

@@ -1,131 +1,188 @@
 """The pointer head: the language model draws roads with a pen, one token for each vertex.
 
 A token tells the model what lies around the pen. From its hidden state come the weights that score
-the cells: those near the pen as the next vertex or, while the pen is up, all of them as a place to
-begin. One more choice, "stop", ends the stroke or the answer.
+the cells: those near the pen as the next vertex or, while the pen is up, those of its territory as
+a place to begin. One more choice, "stop", ends the stroke or the answer. The same hidden state
+gives the attributes of the road that the pen is on.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from navgpt_lite.model.head import Features, FeatureShape, Head
+from navgpt_lite.model.device import upload
+from navgpt_lite.model.encoders.joining import tile_starts
+from navgpt_lite.model.head import Budget, Features, FeatureShape, Head
 from navgpt_lite.model.language.language_model import LanguageModel
-from navgpt_lite.model.pointer.canvas import WINDOW, Canvas, ink_of
-from navgpt_lite.model.pointer.cells import KEY_WIDTH, WIDTH, CellProjection, Cells, road_loss
-from navgpt_lite.model.pointer.decoder import Pens
-from navgpt_lite.model.pointer.strokes import Moves, Pen, plan_moves
-from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.model.pointer import drawing, losses
+from navgpt_lite.model.pointer.canvas import WINDOW, Canvas, Territories
+from navgpt_lite.model.pointer.cells import KEY_WIDTH, WIDTH, CellProjection, Cells
+from navgpt_lite.model.pointer.example import PointerExample
+from navgpt_lite.model.pointer.ink import add_ink, ink_of
+from navgpt_lite.model.pointer.pen import PenState
+from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.prompt import Prompt
 from navgpt_lite.roads.sample import Sample
 
-IMAGE_GRID = 3  # without a Q-Former, the image tokens are the patches pooled to this grid
+FEATURE_DROPOUT = 0.1
 ROAD_LOSS_WEIGHT = 0.3
+SCORE_GAIN = 1 / 4  # of the weights that the language model gives to a cell's features
 
 
-class PointerHead(Head[Moves]):
+class PointerHead(Head[PointerExample]):
     def __init__(
-        self, recipe: ModelRecipe, shape: FeatureShape, lm: LanguageModel, size_px: int
+        self, shape: FeatureShape, lm: LanguageModel, size_px: int, labels: LabelSpec, stride: int
     ) -> None:
+        """In a large image, the encoder's tiles are `stride` patches apart."""
         super().__init__()
-        self.size_px = size_px
+        self.labels, self.size_px, self.grid, self.stride = labels, size_px, shape.grid, stride
         self.feature_names = ("patches", "queries") if shape.queries else ("patches",)
-        self.prefix_tokens = shape.queries or IMAGE_GRID**2
+        self.prefix_tokens = shape.queries or 1  # without a Q-Former, the mean of the patches
         self.cells = CellProjection(shape)
+        self.cell_px = size_px / self.cells.side
         self.projection = nn.Linear(shape.query_width or WIDTH, lm.width)
-        self.sight = nn.Linear(Canvas.SIGHT_WIDTH + WIDTH, lm.width)
-        self.pen = nn.Embedding(len(Pen), lm.width)
+        self.token = nn.Linear(Canvas.TOKEN_WIDTH + WIDTH, lm.width)
+        self.pen = nn.Embedding(len(PenState), lm.width)
         nn.init.normal_(self.pen.weight, std=0.5)
         self.outputs = [KEY_WIDTH, Canvas.STEP_WIDTH, WINDOW, 1, Canvas.START_WIDTH, 1]
-        self.choose = nn.Linear(lm.width, sum(self.outputs))
-        nn.init.zeros_(self.choose.weight)
-        nn.init.zeros_(self.choose.bias)
-
-    def example(self, sample: Sample, rng: np.random.Generator) -> Moves:
-        return plan_moves(
-            [road.line * (self.cells.side / self.size_px) for road in sample.roads], rng
+        self.choose = _zeros(lm.width, sum(self.outputs))
+        self.label_rate = nn.Parameter(torch.zeros(1))
+        self.attributes = nn.ModuleList(
+            _zeros(lm.width, len(v)) for v in labels.attributes.values()
         )
+        self.overpass = _zeros(WIDTH, self.cells.split**2) if labels.overpasses else None
+        self.value_weights = [np.ones(len(v), np.float32) for v in labels.attributes.values()]
 
-    def loss(self, lm: LanguageModel, features: Features, examples: Sequence[Moves]) -> Tensor:
-        cells = self.cells(features["patches"], [moves.seed for moves in examples])
-        side = self.cells.side
-        pen, came_from, at, target = (
-            torch.from_numpy(np.concatenate(column)).to(cells.road.device)
-            for column in zip(
-                *((m.pen, m.came_from, m.at, m.target) for m in examples), strict=True
-            )
+    def prepare(self, samples: Iterable[Sample]) -> None:
+        """Weigh each value by the inverse root of its share, so that rare ones are learned."""
+        roads = (road for sample in samples for road in sample.roads)
+        counts = Counter(pair for road in roads for pair in road.attributes.items())
+        for weights, (name, values) in zip(
+            self.value_weights, self.labels.attributes.items(), strict=True
+        ):
+            roots = np.sqrt([counts[name, value] + 1 for value in values])
+            weights[:] = (roots**2).sum() / roots.sum() / roots
+
+    def example(self, sample: Sample, rng: np.random.Generator) -> PointerExample:
+        roads = [road.along(road.line / self.cell_px) for road in sample.roads]
+        return PointerExample.of(roads, self.cells.side, self.labels, rng)
+
+    def loss(
+        self, lm: LanguageModel, features: Features, examples: Sequence[PointerExample]
+    ) -> Tensor:
+        def on_device(arrays: Iterable[NDArray]) -> Tensor:
+            return upload(np.concatenate(list(arrays)), self.label_rate.device)
+
+        patches = features["patches"]
+        if self.training:  # by each tile's own seed, so it does not depend on how they are batched
+            draws = (np.random.default_rng(e.seed).random((1, patches.shape[-1])) for e in examples)
+            kept = on_device(draw > FEATURE_DROPOUT for draw in draws).to(patches.dtype)
+            patches = patches * (kept / (1 - FEATURE_DROPOUT))[:, None, None]
+        cells = self.cells(patches)
+        moves = np.concatenate([example.moves for example in examples])
+        canvas = self.replay(cells, examples)
+        hidden = self._read(lm, self.image_tokens(cells, features, self.grid), canvas, examples)
+        up = on_device([np.flatnonzero(moves[:, 0] == PenState.UP)])
+        steps, starts, attributes = self.logits(canvas, up, hidden)
+
+        labels, rate = (
+            ink_of([e.lines for e in examples], cells.road),
+            losses.label_rate(self.label_rate),
         )
-        counts = [moves.tokens for moves in examples]
-        ink = ink_of(came_from, at, side)
-        for tile_ink in ink.split(counts):
-            for before, now in pairwise(tile_ink):
-                torch.maximum(before, now, out=now)
-        tile = torch.repeat_interleave(torch.tensor(counts, device=pen.device))
-        canvas = Canvas(cells, tile, pen, came_from, at, ink)
+        loss = losses.label_rate_loss(cells.road, labels, rate)
+        rate = torch.ones_like(rate) if self.labels.complete else rate
+        loss += ROAD_LOSS_WEIGHT * losses.road_loss(cells.road, labels, rate)
+        loss += losses.step_loss(canvas, steps, on_device([moves[:, 5:]]), rate)
+        loss += losses.start_loss(canvas, up, starts, on_device(e.starts for e in examples), rate)
+        for column, (logits, weights) in enumerate(
+            zip(attributes, self.value_weights, strict=True)
+        ):
+            values = on_device(e.values[:, column] for e in examples)
+            loss += losses.attribute_loss(logits, values, on_device([weights]))
+        if self.overpass is not None:
+            target = on_device(e.overpass[None] for e in examples)
+            loss += losses.overpass_loss(self.overpass_logits(cells), target)
+        return loss
 
-        pairs = zip(self._image(cells, features), self._tokens(canvas).split(counts), strict=True)
-        lengths = [self.prefix_tokens + count for count in counts]
-        hidden = lm.forward_packed(torch.cat([part for pair in pairs for part in pair]), lengths)
-        hidden = torch.cat([tokens[self.prefix_tokens :] for tokens in hidden.split(lengths)])
-        steps, starts = self._logits(canvas, hidden)
+    def replay(self, cells: Cells, examples: Sequence[PointerExample]) -> Canvas:
+        """Return what the pen would see at each token of `examples`. Its territory is the tile."""
+        tiles = np.repeat(np.arange(len(examples)), [example.tokens for example in examples])
+        table = np.column_stack([tiles, np.concatenate([example.moves for example in examples])])
+        moves = upload(table.astype(np.float32), cells.road.device)
+        (tile, state), came_from, at = moves[:, :2].long().unbind(1), moves[:, 2:4], moves[:, 4:6]
+        tokens = torch.arange(len(tiles), device=tile.device)
+        ink = add_ink(ink_of([e.known for e in examples], cells.road)[tile], tokens, came_from, at)
+        # Each tile's ink is lifted above the last's, so that one running maximum serves them all.
+        lift = 2 * tile[:, None, None]
+        ink = (ink + lift).cummax(0).values.sub_(lift)
+        own = Territories(cells.road.flatten(1).index_select(0, tile), ink.flatten(1))
+        return Canvas(cells, tile, state, came_from, at, ink, tokens, own)
 
-        stop = (target[:, :1] < -1).float()
-        step_targets = torch.cat([canvas.target(target) * (1 - stop), stop], dim=1)
-        start_targets = np.stack([_spread(points, side) for m in examples for points in m.undrawn])
-        down = pen != Pen.UP
-        return (
-            functional.cross_entropy(steps[down], step_targets[down], reduction="sum")
-            + functional.cross_entropy(starts, starts.new_tensor(start_targets), reduction="sum")
-            + ROAD_LOSS_WEIGHT * road_loss(cells, [moves.roads for moves in examples])
+    def draw(
+        self, lm: LanguageModel, features: Features, prompts: Sequence[Prompt], budget: Budget
+    ) -> list[Prediction]:
+        return drawing.draw(self, lm, features, prompts, budget)
+
+    def _read(
+        self, lm: LanguageModel, images: Tensor, canvas: Canvas, examples: Sequence[PointerExample]
+    ) -> Tensor:
+        """Return the hidden state at each move, having read each tile's image and moves alone."""
+        lengths = [self.prefix_tokens + example.tokens for example in examples]
+        is_move = np.concatenate([np.arange(n) >= self.prefix_tokens for n in lengths])
+        places = np.argsort(is_move, kind="stable")  # of the image tokens, and then of the moves
+        order, places = upload(np.stack([np.argsort(places), places]), images.device)
+        embeds = torch.cat([images.flatten(0, 1), self.tokens(canvas)]).index_select(0, order)
+        hidden = lm.forward_packed(embeds, lengths)
+        return hidden.index_select(0, places[len(examples) * self.prefix_tokens :])
+
+    def image_tokens(self, cells: Cells, features: Features, side: int) -> Tensor:
+        """Return (territories, prefix_tokens, width), for territories of `side` patches."""
+        means = functional.avg_pool2d(cells.patches.permute(0, 3, 1, 2), side, ceil_mode=True)
+        if "queries" not in self.feature_names:
+            return self.projection(means.permute(0, 2, 3, 1).flatten(0, 2)[:, None])
+        # A territory gets the queries of the tile that it lies in.
+        tiles = [
+            len(tile_starts(count, self.grid, self.stride)) for count in cells.patches.shape[1:3]
+        ]
+        y, x = (
+            (torch.arange(count, device=means.device) * side // self.stride).clamp(max=most - 1)
+            for count, most in zip(means.shape[2:], tiles, strict=True)
         )
+        queries = self.projection(features["queries"]).unflatten(0, (-1, *tiles))
+        return queries[:, y][:, :, x].flatten(0, 2)
 
-    def decode(self, lm: LanguageModel, features: Features, max_tokens: int) -> list[Prediction]:
-        cells = self.cells(features["patches"])
-        pens, stream = Pens(cells), lm.start_decoding()
-        stream(self._image(cells, features))
-        # The head's products are small, and in 16 bits each new number of rows compiles a kernel.
-        with torch.autocast(cells.road.device.type, enabled=False):
-            for _ in range(max_tokens):
-                canvas = pens.canvas
-                hidden = stream(self._tokens(canvas)[:, None]).float()
-                going = pens.move(*self._logits(canvas, hidden))
-                if not len(going):
-                    break
-                if len(going) < len(canvas.tile):
-                    stream.keep(going)
-        return pens.drawings(self.size_px)
+    def overpass_logits(self, cells: Cells) -> Tensor:
+        assert self.overpass is not None
+        return self.cells.to_cells(self.overpass(cells.patches))[..., 0].float()
 
-    def _image(self, cells: Cells, features: Features) -> Tensor:
-        if "queries" in self.feature_names:
-            return self.projection(features["queries"])
-        pooled = functional.adaptive_avg_pool2d(cells.patches.permute(0, 3, 1, 2), IMAGE_GRID)
-        return self.projection(pooled.flatten(2).transpose(1, 2))
+    def tokens(self, canvas: Canvas) -> Tensor:
+        features = torch.cat([canvas.token_features(), canvas.patch / 2], dim=1)
+        return self.token(features) + self.pen(canvas.pen)
 
-    def _tokens(self, canvas: Canvas) -> Tensor:
-        x, y = (canvas.at.long().clamp(0, canvas.side - 1) // self.cells.split).T
-        patch = canvas.cells.patches[canvas.tile, y, x]
-        return self.sight(torch.cat([canvas.sight(), patch / 2], dim=1)) + self.pen(canvas.pen)
+    def logits(
+        self, canvas: Canvas, up: Tensor, hidden: Tensor
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Return logits over each token's window, the territories of `up`, and each attribute.
 
-    def _logits(self, canvas: Canvas, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Return logits over each token's window, and over the tile where the pen is up.
-
-        The last column of both is "stop".
+        The last column of the first two is "stop".
         """
-        chosen = self.choose(functional.layer_norm(hidden, hidden.shape[-1:])).float()
-        query, step, offset, stop, start, end = chosen.split(self.outputs, dim=1)
+        hidden = functional.layer_norm(hidden, hidden.shape[-1:])
+        query, step, offset, stop, start, end = self.choose(hidden).float().split(self.outputs, 1)
         matches = (canvas.keys @ query[..., None].to(canvas.keys))[..., 0] / KEY_WIDTH**0.5
-        steps = offset + matches + (canvas.steps() * step[..., None]).sum(1) / 4
-        up = canvas.pen == Pen.UP
-        starts = (canvas.starts(up) * (1 + start[up, :, None] / 4)).sum(1)
-        return torch.cat([steps, stop], dim=1), torch.cat([starts, end[up]], dim=1)
+        steps = offset + matches + SCORE_GAIN * (canvas.step_features() * step[..., None]).sum(1)
+        starts = (canvas.start_features(up) * (1 + SCORE_GAIN * start[up, :, None])).sum(1)
+        attributes = [linear(hidden) for linear in self.attributes]
+        return torch.cat([steps, stop], dim=1), torch.cat([starts, end[up]], dim=1), attributes
 
 
-def _spread(points: np.ndarray, side: int) -> np.ndarray:
-    """Return an even chance for each of `points`, by cell; "stop" if there are none."""
-    x, y = points.astype(int).clip(0, side - 1).T
-    counts = np.bincount(y * side + x if len(points) else [side**2], minlength=side**2 + 1)
-    return counts / counts.sum()
+def _zeros(inputs: int, outputs: int) -> nn.Linear:
+    linear = nn.Linear(inputs, outputs)
+    nn.init.zeros_(linear.weight)
+    nn.init.zeros_(linear.bias)
+    return linear

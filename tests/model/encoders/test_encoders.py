@@ -39,6 +39,10 @@ def patches(opened):
     return opened(IMAGES, ["patches"])["patches"]
 
 
+def prepared(opened):
+    return opened.preprocessing(torch.from_numpy(np.stack(IMAGES)), opened.device, opened.dtype)
+
+
 def normed(states):
     return functional.layer_norm(states, states.shape[-1:])
 
@@ -49,7 +53,7 @@ def test_a_vit_runs_only_the_layers_asked_for_and_matches_the_whole_model(tmp_pa
     opened = encoder(folder, encoder_layers=(1,))
     whole = transformers.AutoModel.from_pretrained(folder)
     whole = getattr(whole, "vision_model", whole)
-    states = whole(opened.preprocessing(IMAGES), output_hidden_states=True).hidden_states
+    states = whole(prepared(opened), output_hidden_states=True).hidden_states
     torch.testing.assert_close(patches(opened).flatten(1, 2), normed(states[1][:, -16:]))
     assert opened.load(weights=False).config.num_hidden_layers == 1
 
@@ -138,7 +142,7 @@ def test_an_open_clip_tower_loads_by_file_hub_file_tag_or_repo(clip, hub, monkey
     tags = {"aerial": {"hf_hub": "lab/clip/"}}
     monkeypatch.setitem(open_clip.pretrained._PRETRAINED, "Tiny-ViT", tags)
     opened = encoder(name.format(folder=folder), encoder_layers=(2, 1))
-    states = model.visual.forward_intermediates(opened.preprocessing(IMAGES))["image_intermediates"]
+    states = model.visual.forward_intermediates(prepared(opened))["image_intermediates"]
     expected = torch.cat([normed(states[i].permute(0, 2, 3, 1)) for i in (1, 0)], dim=-1)
     opened.save(folder / "saved")
     for again in (opened.pinned, folder / "saved"):

@@ -1,67 +1,40 @@
 import numpy as np
 import pytest
 import torch
-from painted import sample_of
+from device_counts import counting
+from painted import lines, paint, sample_of, street_grid
 
-from navgpt_lite.model.pointer.canvas import REACH_CELLS
-from navgpt_lite.model.pointer.cells import distances
-from navgpt_lite.model.pointer.strokes import OFF_TILE, Pen, plan_moves
+from navgpt_lite.errors import UserError
+from navgpt_lite.metrics.scores import score_roads
+from navgpt_lite.model.pointer import example, losses, moves
+from navgpt_lite.model.pointer.batch_decoder import BatchDecoder
+from navgpt_lite.model.pointer.pen import Pen, PenState
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import parse_caption, write_caption
-from navgpt_lite.roads.geometry import canonical, to_segments
+from navgpt_lite.roads.geometry import degrees, split_at_junctions
+from navgpt_lite.roads.label_spec import LabelSpec
+from navgpt_lite.roads.prompt import Prompt
+from navgpt_lite.roads.road import Road, lines_of
+from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 
-SIDE = 48
-CROSS = [np.array([[24.0, 24.0], end]) for end in ([24, 0], [24, 47], [0, 24], [47, 24])]
+CROSS = lines(*([(112, 112), end] for end in ((112, 0), (112, 223), (0, 112), (223, 112))))
+LABELS = LabelSpec({"highway": ("primary", "track")}, overpasses=True)
 
 
-def random_roads(rng):
-    lines = [rng.integers(0, 6, (rng.integers(2, 5), 2)) * 40.0 for _ in range(rng.integers(1, 5))]
-    return canonical(lines, 224)
-
-
-def distance_to(segments):
-    start, end = torch.tensor(np.array(segments), dtype=torch.float32).unbind(1)
-    return distances(start, end, SIDE).amin(0)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_moves_cover_the_roads_and_stay_on_them(seed, monkeypatch):
-    monkeypatch.setattr("navgpt_lite.model.pointer.strokes.JITTER_CELLS", 0)
-    rng = np.random.default_rng(seed)
-    roads = [road * SIDE / 224 for road in random_roads(rng)]
-    moves = plan_moves(roads, rng)
-    steps = np.stack([moves.at, moves.target], axis=1)[moves.target[:, 0] != OFF_TILE[0]]
-    true, drawn = distance_to(to_segments(roads)[0]), distance_to(steps)
-    assert drawn[true < 0.75].max() < 2
-    assert true[drawn < 0.75].max() < 2
-    assert np.abs(steps[:, 1] - steps[:, 0]).max() < REACH_CELLS
-    assert len(moves.undrawn) == (moves.pen == Pen.UP).sum()
-    assert [len(points) > 0 for points in moves.undrawn][-2:] == [True, False]
-
-
-def test_a_crossing_is_two_strokes_in_either_order(monkeypatch):
-    monkeypatch.setattr("navgpt_lite.model.pointer.strokes.BREAK_CHANCE", 0)
-    plans = [plan_moves(CROSS, np.random.default_rng(seed)) for seed in range(20)]
-    assert {(moves.pen == Pen.DOWN).sum() for moves in plans} == {2}
-    assert {np.ptp(moves.undrawn[1][:, 0]) > 0 for moves in plans} == {True, False}
-
-
-def test_an_empty_tile_is_one_token():
-    assert plan_moves([], np.random.default_rng(0)).tokens == 1
+def untrained(encoder, lm, **keys):
+    torch.manual_seed(0)
+    keys = {"four_bit": False, "head": "pointer", "max_tokens": 60, **keys}
+    model = create_model(ModelRecipe(encoder=encoder, lm=lm, **keys), TileSpec(), LABELS)
+    torch.nn.init.normal_(model.head.choose.weight, std=0.02)
+    torch.nn.init.constant_(model.head.cells.road.bias, 0)
+    return model
 
 
 @pytest.fixture
 def model(tiny, float32):
-    torch.manual_seed(0)
-    recipe = ModelRecipe(
-        encoder=tiny.dinov2, lm=tiny.vicuna, four_bit=False, head="pointer", max_tokens=60
-    )
-    model = create_model(recipe, TileSpec())
-    torch.nn.init.normal_(model.head.choose.weight, std=0.02)
-    torch.nn.init.constant_(model.head.cells.road.bias, 0)
-    return model
+    return untrained(tiny.dinov2, tiny.vicuna)
 
 
 @pytest.fixture
@@ -76,21 +49,175 @@ def rows(features, index):
 
 def test_the_loss_of_a_batch_is_the_sum_of_its_tiles(model, features):
     rng = np.random.default_rng(0)
-    examples = [model.example(sample_of(roads), rng) for roads in (random_roads(rng), [], CROSS)]
+    classed = Sample([Road(line, attributes={"highway": "track"}) for line in CROSS])
+    examples = [model.example(s, rng) for s in (classed, sample_of([]), sample_of(CROSS[:3]))]
     model.train()
-    alone = sum(model(rows(features, i), [example]) for i, example in enumerate(examples))
+    alone = sum(model(rows(features, i), [one]) for i, one in enumerate(examples))
     assert model(features, examples).item() == pytest.approx(alone.item(), rel=1e-5)
+
+
+@torch.no_grad()
+def test_training_and_decoding_build_the_same_canvas(model, features, monkeypatch):
+    for name in ("JITTER_CELLS", "BREAK_PROB", "OVERSHOOT_PROB"):
+        monkeypatch.setattr(moves, name, 0)
+    monkeypatch.setattr(example, "_hand_over", lambda given, rng: (given[:1], given[1:]))
+    taught = model.example(sample_of(CROSS), np.random.default_rng(0))
+    cells = model.head.cells(rows(features, 0)["patches"])
+    replayed = model.head.replay(cells, [taught])
+
+    decoder, pen, seen = BatchDecoder(cells, [taught.known], cells.tile_side), Pen(0, 0), []
+    for move, after in zip(taught.moves, np.roll(taught.moves, -1, axis=0), strict=True):
+        canvas, _ = decoder.look([pen])
+        seen.append((canvas.token_features(), canvas.step_features(), canvas.start_features([0])))
+        is_up = move[0] == PenState.UP
+        pen.move(tuple(after[3:5] if is_up else move[5:]), not is_up and move[5] < 0)
+    everything = torch.arange(taught.tokens)
+    wanted = (
+        replayed.token_features(),
+        replayed.step_features(),
+        replayed.start_features(everything),
+    )
+    assert taught.tokens > 30
+    torch.testing.assert_close([torch.cat(column) for column in zip(*seen, strict=True)], wanted)
 
 
 def test_a_batch_draws_what_single_tiles_draw(model, features):
     together = model.decode(features)
-    assert any(drawing.roads for drawing in together)
-    for index, drawing in enumerate(together):
-        assert write_caption(model.decode(rows(features, index))[0]) == write_caption(drawing)
+    assert any(prediction.roads for prediction in together)
+    for index, prediction in enumerate(together):
+        assert write_caption(model.decode(rows(features, index))[0]) == write_caption(prediction)
 
 
 def test_an_answer_that_runs_out_of_tokens_says_so_and_still_parses(model, features):
-    for drawing in model.decode(features):
-        assert not drawing.complete
-        assert len(parse_caption(write_caption(drawing)).roads) == len(drawing.roads)
-        assert all(road.line.min() >= 0 and road.line.max() < 224 for road in drawing.roads)
+    for prediction in model.decode(features):
+        assert not prediction.complete
+        assert len(parse_caption(write_caption(prediction)).roads) == len(prediction.roads)
+        assert all(0 <= road.line.min() <= road.line.max() < 224 for road in prediction.roads)
+
+
+def test_a_large_image_gets_the_queries_of_its_tiles(tiny, float32):
+    model = untrained(tiny.blip2, tiny.vicuna, max_tokens=8, tile_overlap=0.125)
+    (prediction,) = model.draw([paint(CROSS, 450, 250)])
+    assert np.concatenate(lines_of(prediction.roads))[:, 0].max() > 400
+
+
+def test_running_out_of_memory_is_tried_with_fewer_pens_and_then_explained(model, monkeypatch):
+    image, run, most = paint(CROSS, 300, 300), model.head.tokens, [2]
+
+    def limited(canvas):
+        if len(canvas.at) > most[0]:
+            raise torch.OutOfMemoryError
+        return run(canvas)
+
+    model.recipe = model.recipe.model_copy(update={"max_tokens": 8})
+    monkeypatch.setattr("navgpt_lite.model.device.free_bytes", lambda device: 2**20)
+    monkeypatch.setattr(model.head, "tokens", limited)
+    assert model.draw([image])[0].roads
+    most[0] = 0
+    with pytest.raises(UserError, match="too little free memory"):
+        model.draw([image])
+
+
+def test_a_clear_road_with_no_label_is_taught_as_absent_only_if_labels_are_complete():
+    def push_down(rate):
+        clear = torch.full((1, 4, 4), 3.0, requires_grad=True)
+        losses.road_loss(clear, torch.zeros(1, 4, 4), torch.tensor([rate])).backward()
+        return clear.grad.mean().item()
+
+    assert push_down(1.0) > 0.9 and push_down(0.65) < 0.1
+
+
+def test_the_label_rate_settles_at_the_share_of_clear_roads_that_have_labels():
+    road, labels = torch.zeros(2, 3, 12, 12).unbind()
+    road[:, 0], labels[:2, 0, :9] = 5, 1  # the third tile has no label, and so tells nothing
+    learned = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.Adam([learned], 1.5e-3)
+    for _ in range(400):
+        optimizer.zero_grad()
+        losses.label_rate_loss(road, labels, losses.label_rate(learned)).backward()
+        optimizer.step()
+    assert losses.label_rate(learned).item() == pytest.approx(0.75, abs=0.02)
+
+
+def test_at_32_layers_nothing_waits_or_repeats_for_each_token_or_tile(tiny, deep_lm, float32):
+    model, rng = untrained(tiny.dinov2, deep_lm, lora_rank=2), np.random.default_rng(0)
+
+    def count(work, tiles):
+        features = {"patches": torch.randn(tiles, 16, 16, 32)}
+        with counting(model, *features.values()) as counts:
+            work(features, [model.example(sample_of(CROSS), rng) for _ in range(tiles)])
+        return counts
+
+    def step(features, examples):
+        model.train()(features, examples).backward()
+        model.zero_grad()
+
+    count(step, 1)
+    few, many = count(step, 2), count(step, 4)
+    assert len(many.waits) <= 3
+    # Only on a CPU is attention a call for each sample.
+    assert all("scaled_dot_product" in name for name in many.operations - few.operations)
+
+    def waits(tokens):
+        model.recipe = model.recipe.model_copy(update={"max_tokens": tokens})
+        return len(count(lambda features, _: model.decode(features), 2).waits)
+
+    assert 0 < waits(5) - waits(2) <= 2 * 3
+
+
+@pytest.fixture(scope="module")
+def taught(tiny):
+    """A pointer that has learned painted streets: those across are tracks, those down are not."""
+    torch.manual_seed(0)
+    rng, size = np.random.default_rng(0), 112
+    keys = {"four_bit": False, "head": "pointer", "lm_layers": 1, "tile_overlap": 0.25}
+    recipe = ModelRecipe(encoder=tiny.resnet, encoder_layers=(2, 3), lm=tiny.vicuna, **keys)
+    model = create_model(recipe, TileSpec(size), LabelSpec(LABELS.attributes)).train()
+    optimizer = torch.optim.Adam([w for w in model.parameters() if w.requires_grad], 4e-3)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 130)
+    for _ in range(130):
+        tiles = []
+        for x, y in rng.integers(6, size - 6, (2, 2)):
+            across, down = [(0, y), (x, y), (size, y)], [(x, 0), (x, y), (x, size)]
+            tiles.append(
+                split_at_junctions(lines(*[[across], [down], [across, down]][rng.integers(3)]))
+            )
+        samples = [Sample([Road(line, attributes=kind(line)) for line in tile]) for tile in tiles]
+        features = model.encoder([paint(tile, size, size) for tile in tiles], model.feature_names)
+        model(features, [model.example(sample, rng) for sample in samples]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        decay.step()
+    return model.eval()
+
+
+def kind(line):
+    across, down = np.ptp(line, axis=0)
+    return {"highway": "track" if across > down else "primary"}
+
+
+STREETS = split_at_junctions(street_grid(240, 120))
+
+
+def test_many_pens_draw_each_road_of_a_large_image_once_and_state_its_class(taught):
+    (found,) = taught.draw([paint(STREETS, 240, 240)])
+    assert found.complete and score_roads(STREETS, lines_of(found.roads)).f1 > 0.95
+    assert sum(degree > 2 for degree in degrees(lines_of(found.roads)).values()) >= 4
+    assert np.mean([road.attributes == kind(road.line) for road in found.roads]) > 0.8
+
+
+def test_known_roads_are_not_drawn_again_and_each_is_told_how_clearly_it_shows(taught):
+    down = [line for line in STREETS if kind(line)["highway"] == "primary"]
+    across = [line for line in STREETS if kind(line)["highway"] == "track"]
+    known = [*(line + 1 for line in down), *lines([(120, 80), (120, 160)])]
+    (found,) = taught.draw([paint(STREETS, 240, 240)], [Prompt(known)])
+    assert score_roads(across, lines_of(found.roads)).f1 > 0.9
+    assert [road.confidence > 0.5 for road in found.seen] == [True] * len(down) + [False]
+
+
+def test_a_start_gives_only_the_road_through_it_and_ground_bounds_it(taught):
+    ground = np.ones((240, 240), bool)
+    ground[:, 200:] = False
+    (found,) = taught.draw([paint(STREETS, 240, 240)], [Prompt(start=(120, 62), ground=ground)])
+    assert score_roads(lines([(0, 60), (200, 60)]), lines_of(found.roads)).f1 > 0.95

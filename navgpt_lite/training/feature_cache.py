@@ -6,34 +6,53 @@ short run encodes only the tiles that it visits, and a cut file is noticed and m
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from filelock import FileLock
 from more_itertools import chunked
 from safetensors import SafetensorError
 
-from navgpt_lite.dataset.tile_dataset import Tiles
 from navgpt_lite.errors import UserError
-from navgpt_lite.files import cache_folder
 from navgpt_lite.model.encoders.encoder import ENCODER_BATCH, Encoder
-from navgpt_lite.model.head import Features
+from navgpt_lite.model.head import PIXELS, Features
 from navgpt_lite.model.weights import save_tensors
+from navgpt_lite.roads.sample import Sample
 from navgpt_lite.terminal import log, track
+from navgpt_lite.training.eviction import features_folder
 from navgpt_lite.training.tensor_files import is_whole, open_tensors
+from navgpt_lite.training.tile_reader import TileReader
+from navgpt_lite.training.variation import Variation
 
 CACHE_VERSION = 1
 
 
-class FeatureCache:
-    """The features `feature_names` of one split's tiles, from one encoder."""
+@dataclass
+class FeatureCache(TileReader):
+    """With `augment`, each tile has one variation, which is the same on every pass."""
 
-    def __init__(self, tiles: Tiles, encoder: Encoder, feature_names: Sequence[str]) -> None:
-        self.tiles, self.encoder, self.feature_names = tiles, encoder, feature_names
-        identity = f"{CACHE_VERSION} {tiles.fingerprint} {encoder.fingerprint}"
-        self.folder = (
-            cache_folder() / "features" / hashlib.sha256(identity.encode()).hexdigest()[:20]
-        )
+    encoder: Encoder
+    feature_names: Sequence[str]
+
+    @cached_property
+    def folder(self) -> Path:
+        identity = f"{CACHE_VERSION} {self.tiles.fingerprint} {self.encoder.fingerprint}"
+        identity += " augmented" * self.augment
+        return features_folder() / hashlib.sha256(identity.encode()).hexdigest()[:20]
+
+    def read(self, index: int, rng: np.random.Generator) -> tuple[Sample, Features]:
+        """Return a tile's label, and its features in 16 bits."""
+        sample = self.tiles.samples[index]
+        if self.augment:
+            sample = Variation(sample, self.size_px, np.random.default_rng(index)).sample()
+        return sample, {name: self._read(name, index) for name in self.feature_names}
+
+    def missing(self, indices: Iterable[int]) -> list[int]:
+        names = self.feature_names
+        return [i for i in indices if not all(is_whole(self._path(name, i)) for name in names)]
 
     def fill(self, indices: Iterable[int]) -> None:
         """Encode the tiles that are missing. Only then does the encoder load its weights."""
@@ -50,26 +69,11 @@ class FeatureCache:
             for batch in track(wanted, "Encoding batches"):
                 self._encode(batch)
 
-    def missing(self, indices: Sequence[int]) -> list[int]:
-        return [
-            i for i in indices if not all(is_whole(self._path(n, i)) for n in self.feature_names)
-        ]
-
-    def read(self, indices: Sequence[int]) -> Features:
-        """Return the tiles' features in 16 bits, on the CPU."""
-        return {
-            name: torch.stack([self._read(name, i) for i in indices]) for name in self.feature_names
-        }
-
     def _encode(self, indices: Sequence[int]) -> None:
-        features = self.encoder([self.tiles.image(i) for i in indices], self.feature_names)
-        for name in self.feature_names:
-            rows = features[name] if features[name].itemsize == 2 else features[name].half()
-            if not rows.isfinite().all():
-                raise UserError(
-                    f"the encoder's {name} are not finite near tile {self.tiles.ids[indices[0]]}. "
-                    "Its weights may be damaged: download model.encoder again."
-                )
+        read = (TileReader.read(self, index, np.random.default_rng(index)) for index in indices)
+        features = self.encoder([one[PIXELS].numpy() for _, one in read], self.feature_names)
+        for name, rows in features.items():
+            rows = rows if rows.itemsize == 2 else rows.half()
             for index, row in zip(indices, rows.cpu(), strict=True):
                 save_tensors({name: row}, self._path(name, index))
 

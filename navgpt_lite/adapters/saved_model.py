@@ -1,0 +1,108 @@
+"""A model's folder or Hub repo, checked and ready to load."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from navgpt_lite.adapters.layout import (
+    ENCODER_FOLDER,
+    HEAD,
+    LM_FOLDER,
+    base_checksums,
+    tensor_files,
+)
+from navgpt_lite.adapters.manifest import MANIFEST, Manifest, fetch_files, read_manifest
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.encoders.opening import open_encoder
+from navgpt_lite.model.hub import Repo, is_local, open_model, open_repo
+from navgpt_lite.model.language.language_model import load_language_model
+from navgpt_lite.model.pointer.migration import from_format_1
+from navgpt_lite.model.road_model import RoadModel
+from navgpt_lite.model.weights import check_fit, read_tensors
+from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.label_spec import LabelSpec
+from navgpt_lite.roads.tile import TileSpec
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    repo: Repo
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, source: str | Path) -> Self:
+        """Fetch and check the model's own files, but not yet its bases."""
+        repo = open_model(source)
+        manifest = read_manifest(repo)
+        fetch_files(repo, manifest)
+        for name in (manifest.model.encoder, manifest.model.lm) if repo.is_snapshot else ():
+            if is_local(name):
+                raise UserError(
+                    f"{repo.name} is from the Hub but names the local path {name!r} as a base "
+                    "model, so it is not loaded. Ask its author to upload it with "
+                    "`navgpt-lite push`."
+                )
+        return cls(repo, manifest)
+
+    @property
+    def recipe(self) -> ModelRecipe:
+        """The recipe that builds it. A merged model is its own base, and has no LoRA left."""
+        manifest = self.manifest
+        if manifest.kind == "adapter":
+            return manifest.model
+        is_stock = "config.json" in manifest.files
+        inside = {
+            "encoder": str(self.repo.folder / ("" if is_stock else ENCODER_FOLDER)),
+            "lm": str(self.repo.folder / ("" if is_stock else LM_FOLDER)),
+            "four_bit": manifest.requantize,
+            "lora_rank": 0,
+            "encoder_lora_rank": 0,
+            "train_qformer": manifest.model.train_qformer and not is_stock,
+        }
+        return manifest.model.model_copy(update=inside)
+
+    def build(
+        self, recipe: ModelRecipe, tile: TileSpec, labels: LabelSpec, weights: bool = True
+    ) -> RoadModel:
+        """Return the model. LoRA and attribute values that only the arguments add start at zero."""
+        manifest = self.manifest
+        if weights and manifest.kind == "adapter":
+            self._check_bases()
+        encoder = open_encoder(recipe, manifest.preprocessing.size_px)
+        size_px = encoder.preprocessing.size_px
+        encoder.preprocessing = replace(manifest.preprocessing, size_px=size_px)
+        lm = load_language_model(recipe, weights, manifest.prompt_style, manifest.prompt)
+        model = RoadModel(recipe, tile, labels, encoder, lm)
+        may_grow = (recipe, labels) != (self.recipe, manifest.labels)
+        for filename, slots in tensor_files(model).items() if weights else ():
+            if filename in manifest.files or (slots and not may_grow):
+                self._restore(slots, filename, may_grow)
+        return model
+
+    @torch.no_grad()
+    def _restore(self, slots: dict[str, Tensor], filename: str, may_grow: bool) -> None:
+        saved = read_tensors(self.repo.file(filename))
+        saved = from_format_1(saved) if filename == HEAD else saved
+        if may_grow:
+            slots = {key: slots[key][: len(saved[key])] for key in slots.keys() & saved.keys()}
+        check_fit(f"{filename} in {self.repo.name}", saved, slots)
+        for key, slot in slots.items():
+            slot.copy_(saved[key])
+
+    def _check_bases(self) -> None:
+        name, recipe = self.repo.name, self.manifest.model
+        advice = f"To use a copy from elsewhere, set model.encoder or model.lm in its {MANIFEST}."
+        try:
+            encoder = open_encoder(recipe, self.manifest.tile.size_px)
+            found = base_checksums(encoder, open_repo(recipe.lm))
+        except UserError as error:
+            raise UserError(f"{name} needs its base models: {error}\n  {advice}") from error
+        for part, digest in found.items():
+            if digest != self.manifest.bases.get(part):
+                raise UserError(
+                    f"{getattr(recipe, part)} is the wrong base for {name}: it does not hold the "
+                    f"weights that the adapter was trained on.\n  {advice}"
+                )

@@ -1,0 +1,77 @@
+"""The pointer's losses, each summed over a batch.
+
+Maps lack roads. So a road is taken to be labelled with some probability, the label rate, which is
+learned from how often the clearest roads are. Where a road shows clearly and has no label, the
+model is then not taught that there is none (learning from positive and unlabelled examples).
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from navgpt_lite.model.pointer.canvas import UNDRAWN_INK, Canvas, blob
+from navgpt_lite.model.pointer.example import NO_VALUE
+from navgpt_lite.model.pointer.ink import INK_CELLS
+from navgpt_lite.model.pointer.pen import PenState
+
+ROAD_HALF_WIDTH_CELLS = 0.85
+CLEAREST_CELLS = 12  # of each tile, by which the label rate is judged
+LOWEST_LABEL_RATE = 0.5
+# The learned number is 0 at first, which means that nearly all roads are labelled.
+RATE_START_LOGIT, RATE_GAIN = 3.0, 20.0
+
+
+def label_rate(learned: Tensor) -> Tensor:
+    share = (RATE_START_LOGIT + RATE_GAIN * learned).sigmoid()
+    return LOWEST_LABEL_RATE + (1 - LOWEST_LABEL_RATE) * share
+
+
+def unlabelled(road: Tensor, rate: Tensor) -> Tensor:
+    """Return the probability of a road in cells that have no label, given the logits `road`."""
+    return (road.detach() + (1 - rate.detach()).log()).sigmoid()
+
+
+def road_loss(road: Tensor, labels: Tensor, rate: Tensor) -> Tensor:
+    """Teach the logits `road`, where `labels` is the ink of all the labelled roads."""
+    labelled = torch.exp(-0.5 * ((1 - labels) * INK_CELLS / ROAD_HALF_WIDTH_CELLS) ** 4)
+    target = labelled + unlabelled(road, rate) * (labels < UNDRAWN_INK)
+    return functional.binary_cross_entropy_with_logits(road, target, reduction="sum")
+
+
+def label_rate_loss(road: Tensor, labels: Tensor, rate: Tensor) -> Tensor:
+    """Teach `rate` the share of the clearest cells that have a label, in tiles that have any."""
+    clearest = road.detach().flatten(1).topk(CLEAREST_CELLS).indices
+    share = (labels.flatten(1).gather(1, clearest) > 0).float().mean(1)
+    return ((rate - share) ** 2 * (labels.flatten(1).amax(1) > 0)).sum()
+
+
+def step_loss(canvas: Canvas, logits: Tensor, target: Tensor, rate: Tensor) -> Tensor:
+    """Teach each token whose pen is down its next vertex, or to stop."""
+    stop = (target[:, :1] < -1).float()
+    probs = torch.cat([blob(target, canvas.centres) * (1 - stop), stop], dim=1)
+    goes_on = _missed(canvas.road_around, canvas.ink_around, rate) * stop[:, 0]
+    weights = (canvas.pen != PenState.UP) * (1 - goes_on)
+    return (functional.cross_entropy(logits, probs, reduction="none") * weights).sum()
+
+
+def start_loss(canvas: Canvas, up: Tensor, logits: Tensor, probs: Tensor, rate: Tensor) -> Tensor:
+    """Teach the tokens `up` where to go down, or to end the answer."""
+    own = canvas.territories
+    goes_on = _missed(own.road[up], own.ink[up], rate) * probs[:, -1]
+    return (functional.cross_entropy(logits, probs, reduction="none") * (1 - goes_on)).sum()
+
+
+def attribute_loss(logits: Tensor, values: Tensor, weights: Tensor) -> Tensor:
+    return functional.cross_entropy(
+        logits.float(), values, weights, ignore_index=NO_VALUE, reduction="sum"
+    )
+
+
+def overpass_loss(logits: Tensor, target: Tensor) -> Tensor:
+    weights = (target != NO_VALUE).float()
+    return functional.binary_cross_entropy_with_logits(logits, target, weights, reduction="sum")
+
+
+def _missed(road: Tensor, ink: Tensor, rate: Tensor) -> Tensor:
+    """Return how likely each row's cells hold an undrawn road that the labels lack."""
+    return (unlabelled(road, rate) * (ink < UNDRAWN_INK)).amax(1)

@@ -1,0 +1,46 @@
+"""The model that a run starts from: a new one, or the one that `model.start_from` names."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from navgpt_lite.adapters.saved_model import SavedModel
+from navgpt_lite.dataset.tile_dataset import TileDataset
+from navgpt_lite.model.road_model import RoadModel, create_model
+from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.label_spec import LabelSpec
+
+MakeModel = Callable[[bool], RoadModel]  # given whether to load weights
+
+
+def starting_model(recipe: ModelRecipe, dataset: TileDataset) -> tuple[MakeModel, str]:
+    """Return what makes the model, and a fingerprint of the weights that it goes on from."""
+    if not recipe.start_from:
+        return partial(create_model, recipe, dataset.tile, dataset.labels), ""
+    saved = SavedModel.open(recipe.start_from)
+    before, trained = saved.recipe, saved.manifest
+    trained.tile.check_fits(dataset.tile, dataset.name)
+    # LoRA that the model lacks may be added. What it has keeps its rank.
+    ranks = {
+        key: getattr(before, key) or getattr(recipe, key)
+        for key in ("lora_rank", "encoder_lora_rank")
+    }
+    free = recipe.model_dump(
+        include={"start_from", "projection_from", "tile_overlap", "max_tokens"}
+    )
+    tile = replace(
+        dataset.tile, resolution_m=dataset.tile.resolution_m or trained.tile.resolution_m
+    )
+    labels = _both(trained.labels, dataset.labels)
+    return partial(saved.build, before.model_copy(update=ranks | free), tile, labels), str(
+        trained.files
+    )
+
+
+def _both(old: LabelSpec, new: LabelSpec) -> LabelSpec:
+    """The old attributes and values come first, and so keep their weights."""
+    attributes = {
+        name: tuple(dict.fromkeys([*old.attributes.get(name, ()), *new.attributes.get(name, ())]))
+        for name in [*old.attributes, *new.attributes]
+    }
+    return LabelSpec(attributes, old.overpasses or new.overpasses, new.complete)

@@ -1,0 +1,22 @@
+# navgpt-lite train recipes/fast.yaml data.path=DIR
+#
+# For large regions: a convolutional encoder, which reads a whole window in one pass.
+output: runs/fast
+model:
+  encoder: timm/resnet18.a1_in1k
+  encoder_layers: [3, 4]
+  encoder_lora_rank: 16
+  tile_overlap: 0.125
+  lm: HuggingFaceTB/SmolLM2-135M-Instruct
+  lm_layers: 1
+  four_bit: false
+  head: pointer
+  lora_rank: 32
+train:
+  epochs: 3
+  min_steps: 600
+  max_minutes: 20
+  batch_size: 8
+  favour_roads: true
+  augment: true
+  learning_rate: 1.5e-3

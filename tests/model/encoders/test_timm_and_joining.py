@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from sketches import IMAGES
+from torch.nn import functional
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.model.encoders.joining import encode_joined
+from navgpt_lite.model.encoders.opening import open_encoder
+from navgpt_lite.recipe import ModelRecipe
+
+pytestmark = pytest.mark.usefixtures("float32")
+NAMES = ["patches"]
+
+
+def test_a_timm_backbone_gives_timms_own_feature_maps_on_one_grid(tiny, tmp_path):
+    encoder = open_encoder(ModelRecipe(encoder=tiny.resnet, encoder_layers=(3, 4)), 224)
+    whole = timm.create_model(f"local-dir:{tiny.resnet}", pretrained=True).eval()
+    pixels = encoder.preprocessing(
+        torch.from_numpy(np.stack(IMAGES)), encoder.device, torch.float32
+    )
+    fine, coarse = whole.forward_intermediates(pixels, [2, 3], intermediates_only=True)
+    patches = encoder(IMAGES, NAMES)["patches"]
+    assert patches.shape == (3, 14, 14, 4 * fine.shape[1] + coarse.shape[1])
+    normed = functional.layer_norm(coarse.permute(0, 2, 3, 1), coarse.shape[1:2])
+    torch.testing.assert_close(patches[..., -coarse.shape[1] :], normed, atol=1e-4, rtol=1e-4)
+
+    encoder.save(tmp_path / "saved")
+    saved = open_encoder(ModelRecipe(encoder=str(tmp_path / "saved"), encoder_layers=(3, 4)), 224)
+    torch.testing.assert_close(saved(IMAGES, NAMES)["patches"], patches)
+
+
+def test_the_same_ground_has_the_same_features_in_any_window(tiny):
+    encoder = open_encoder(ModelRecipe(encoder=tiny.dinov2), 112)
+    image = np.random.default_rng(0).integers(0, 256, (250, 380, 3), np.uint8)
+    whole, part = (
+        encode_joined(encoder, pixels, None, NAMES, 112, 6)["patches"][0]
+        for pixels in (image, image[:, 84:])
+    )
+    assert whole.shape[:2] == (18, 28)
+    torch.testing.assert_close(whole[:12, 8:24], part[:12, 2:18])
+    torch.testing.assert_close(
+        whole[:6, :6], encoder([image[:112, :112]], NAMES)["patches"][0, :6, :6]
+    )
+
+
+def test_tiles_without_ground_are_not_encoded(tiny, monkeypatch):
+    encoder, counts = open_encoder(ModelRecipe(encoder=tiny.dinov2), 112), []
+    encoder.network.register_forward_pre_hook(lambda _, given: counts.append(len(given[0])))
+    ground = np.zeros((112, 1000), bool)
+    ground[:, :100] = True
+    encode_joined(encoder, np.zeros((112, 1000, 3), np.uint8), ground, NAMES, 112, 6)
+    assert counts == [2]
+
+
+def test_features_that_are_not_finite_are_refused(tiny):
+    encoder = open_encoder(ModelRecipe(encoder=tiny.dinov2), 224)
+    next(encoder.network.parameters()).fill_(torch.inf)
+    with pytest.raises(UserError, match="not finite"):
+        encoder(IMAGES, NAMES)

@@ -1,0 +1,81 @@
+"""LoRA on the encoder, and going on from a trained model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from training_runs import ROADS, SIZE_PX, command, paint, saved_weights, write_tiles
+
+from navgpt_lite.adapters.adapter import load_model
+from navgpt_lite.adapters.merging import merge_model
+from navgpt_lite.cli import main
+from navgpt_lite.dataset.tile_dataset import open_dataset
+from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.label_spec import LabelSpec
+from navgpt_lite.roads.road import Road
+from navgpt_lite.roads.sample import Sample
+from navgpt_lite.roads.tile import TileSpec
+from navgpt_lite.training.start import starting_model
+
+pytestmark = pytest.mark.usefixtures("float32")
+IMAGE = paint(ROADS[0], "green")
+
+
+def classed(folder, value, size_px=SIZE_PX):
+    sample = Sample([Road(np.array(ROADS[0][0], float), attributes={"highway": value})])
+    rows = [("train", make_row("a", IMAGE, sample, ""))]
+    write_dataset(folder, TileSpec(size_px), rows, LabelSpec({"highway": (value, "road")}))
+    return folder
+
+
+def features(model):
+    return model.encoder([IMAGE], ["patches"])["patches"]
+
+
+@pytest.mark.parametrize("encoder", ["dinov2", "resnet"])
+def test_encoder_lora_is_trained_saved_and_merged(tiny, tmp_path, encoder):
+    data, output = write_tiles(tmp_path / "tiles"), tmp_path / "run"
+    keys = [f"model.encoder={getattr(tiny, encoder)}", "model.encoder_lora_rank=2"]
+    assert main(command(tiny, data, output, *keys, "train.learning_rate=0.02")) == 0
+    tuned = load_model(output)
+    frozen = tuned.encoder.load()
+    pairs = zip(
+        frozen.state_dict().items(), tuned.encoder.network.state_dict().values(), strict=True
+    )
+    changed = [name for (name, before), after in pairs if not torch.equal(before, after)]
+    assert len(changed) > 5 and not any("running" in name or "norm" in name for name in changed)
+
+    resumed = starting_model(ModelRecipe(start_from=str(output)), open_dataset(data))[0](True)
+    merged = load_model(merge_model(output, tmp_path / "merged"))
+    for other in (resumed, merged):
+        torch.testing.assert_close(features(other), features(tuned), atol=1e-3, rtol=1e-3)
+
+
+def test_a_run_goes_on_from_a_model_with_its_bases_and_keeps_what_it_knew(tiny, tmp_path, capsys):
+    first, second = tmp_path / "first", tmp_path / "second"
+    keys = ["model.encoder_lora_rank=0", "train.max_steps=2"]
+    assert main(command(tiny, classed(tmp_path / "a", "track"), first, *keys)) == 0
+    keys = [f"model.start_from={first}", "model.encoder_lora_rank=2", "train.learning_rate=1e-9"]
+    keys += [f"output={second}", "train.max_steps=1"]
+    assert main(["train", "coords", f"data.path={classed(tmp_path / 'b', 'primary')}", *keys]) == 0
+
+    before, after = saved_weights(first), saved_weights(second)
+    for name, weight in before.items():
+        torch.testing.assert_close(after[name][: len(weight)], weight)
+    assert len(after) > len(before)
+    assert load_model(second).labels.attributes == {"highway": ("track", "road", "primary")}
+    assert json.loads((second / "navgpt_lite.json").read_text())["model"]["start_from"] == "first"
+
+    other = [f"data.path={classed(tmp_path / 'c', 'track', 64)}", f"output={tmp_path / 'third'}"]
+    assert main(["train", "cpu", keys[0], *other]) == 1
+    assert "--tile-size 56" in capsys.readouterr().err
+
+
+def test_what_the_model_draws_on_validation_tiles_is_printed_and_recorded(tiny, tmp_path, capsys):
+    argv = command(tiny, write_tiles(tmp_path / "tiles"), tmp_path / "run", "train.max_steps=1")
+    assert main([*argv, "train.batch_size=4", "train.learning_rate=1e-9"]) == 0
+    record = json.loads((tmp_path / "run" / "navgpt_lite.json").read_text())
+    f1, printed = record["training"]["validation_scores"]["f1"], capsys.readouterr().out
+    assert f1 < 0.3 and f"F1 {f1:.2f}" in printed and "not ready to map" in printed
