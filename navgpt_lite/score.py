@@ -36,16 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from navgpt_lite.evaluation.comparison import compare_files
-    from navgpt_lite.metrics.scores import SCORE_NAMES, pool
+    from navgpt_lite.metrics.scores import SCORE_NAMES
 
-    tallies = compare_files(
+    pooled, tallies = compare_files(
         args.truth,
         args.proposal,
         resolution_m=args.resolution,
         layer=args.layer,
         road_values=args.road_values,
     )
-    total = pool(tallies.values()).scores()._asdict()
+    total = pooled.scores()._asdict()
     # An image with no road on either side has no score.
     rows = {
         name: tally.scores()._asdict() if tally.true_m + tally.drawn_m else dict.fromkeys(total)

@@ -10,8 +10,10 @@ import shapely
 from navgpt_lite.errors import UserError
 from navgpt_lite.evaluation.side import Side
 from navgpt_lite.geo.pairing import listed, pair_by_name, separate
+from navgpt_lite.geo.projection import LONLAT
 from navgpt_lite.geo.raster import RASTER_SUFFIXES
-from navgpt_lite.metrics.scores import Tally, tally_roads
+from navgpt_lite.metrics.scores import Tally, pool, tally_roads
+from navgpt_lite.road_files.noding import node
 from navgpt_lite.road_files.pixel_csv import read_pixel_csv
 from navgpt_lite.road_files.reading import ROAD_SUFFIXES, find_road_files
 from navgpt_lite.roads.geometry import to_shapely
@@ -20,7 +22,6 @@ from navgpt_lite.terminal import log, track
 Readers = dict[Path, Callable[[], Side]]  # by the name of each network's file
 
 MAX_APART_M = 10_000
-ELSEWHERE = "(elsewhere)"  # the row for the part of one map that no file of a folder covers
 
 
 def compare_files(
@@ -30,8 +31,8 @@ def compare_files(
     resolution_m: float = 1.0,
     layer: str | None = None,
     road_values: Sequence[str] = (),
-) -> dict[str, Tally]:
-    """Compare two road files, masks, SpaceNet tables or folders of them, image by image.
+) -> tuple[Tally, dict[str, Tally]]:
+    """Compare road files, masks, SpaceNet tables or folders of them: in all, and image by image.
 
     `resolution_m` is the size of a unit where there is no georeferencing. `layer` is read from
     a file that has several layers of lines.
@@ -45,19 +46,20 @@ def compare_files(
             true.stem: _tally(*_on_common_ground(truths[true](), proposals[drawn]()), resolution_m)
             for true, drawn in track(pairs.items(), "Scoring")
         }
+        total = pool(rows.values())
     elif list(truths) == [truth] and (whole := truths[truth]()).is_placed:
-        rows = _by_place(whole, proposals, _tally)
+        total, rows = _by_place(whole, proposals, _tally)
     elif list(proposals) == [proposal] and (whole := proposals[proposal]()).is_placed:
-        rows = _by_place(whole, truths, lambda drawn, true: _tally(true, drawn))
+        total, rows = _by_place(whole, truths, lambda drawn, true: _tally(true, drawn))
     else:
         raise UserError(
             f"nothing in {truth} pairs by name with anything in {proposal}.\n"
             f"  truth: {listed(truths)}\n  proposal: {listed(proposals)}\n"
             "  Name them alike, as 12_mask.png and 12.geojson."
         )
-    if not any(tally.true_m for tally in rows.values()):
+    if not total.true_m:
         log.warning(f"{truth} has no roads, so every score is 0.")
-    return rows
+    return total, rows
 
 
 def _networks(path: Path, layer: str | None, road_values: Sequence[str]) -> Readers:
@@ -110,7 +112,7 @@ def _on_common_ground(truth: Side, proposal: Side) -> tuple[Side, Side]:
 
 def _by_place(
     whole: Side, folder: Readers, tally: Callable[[Side, Side], Tally]
-) -> dict[str, Tally]:
+) -> tuple[Tally, dict[str, Tally]]:
     """Compare each file of a folder with the part of one map that lies on its ground."""
     rows, sides, touched = {}, [], False
     for path, read in track(folder.items(), "Scoring"):
@@ -120,19 +122,19 @@ def _by_place(
         rows[path.stem], touched = tally(part, side), touched or bool(part.file.roads)
     if not touched and (first := next((side for side in sides if side.file.roads), None)):
         _check_near(whole, first)
-    # A file's roads may stop short of its image's edge, so the rest of the map must count too.
-    if any(side.outline is None for side in sides) and (rest := whole.beyond(sides)).file.roads:
-        rows[ELSEWHERE] = tally(rest, Side.of_lines(whole.file.path, []))._replace(
-            pairs_with_roads=0
-        )
-    return rows
+    if all(side.outline is not None for side in sides):
+        return pool(rows.values()), rows
+    # Roads do not show where their image ends, so all of the map counts, against all of theirs.
+    lines = [line for side in sides for line in side.lines_in(LONLAT)]
+    together = Side.of_lines(path.parent, node(lines, in_degrees=True)[0], LONLAT)
+    return tally(whole, together), rows
 
 
 def _tally(truth: Side, proposal: Side, resolution_m: float = 1) -> Tally:
     _check_alike(truth, proposal)
     _check_near(truth, proposal, resolution_m)
     crs = next((side.local_crs for side in (truth, proposal) if side.is_placed), None)
-    true, drawn = truth.in_metres(crs, resolution_m), proposal.in_metres(crs, resolution_m)
+    true, drawn = truth.lines_in(crs, resolution_m), proposal.lines_in(crs, resolution_m)
     try:
         return tally_roads(true, drawn)
     except UserError as error:
@@ -152,7 +154,7 @@ def _check_near(one: Side, other: Side, resolution_m: float = 1) -> None:
     if not (one.file.roads and other.file.roads):
         return
     crs = one.local_crs if one.is_placed else None
-    lines = (to_shapely(side.in_metres(crs, resolution_m)) for side in (one, other))
+    lines = (to_shapely(side.lines_in(crs, resolution_m)) for side in (one, other))
     apart_m = shapely.distance(*(shapely.box(*shapely.total_bounds(some)) for some in lines))
     if apart_m > MAX_APART_M:
         raise UserError(

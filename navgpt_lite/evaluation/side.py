@@ -90,7 +90,8 @@ class Side:
             lon, lat = self._projected(middle, LONLAT)[0]
         return CRS.from_dict(proj="aeqd", lon_0=lon, lat_0=lat, datum="WGS84")
 
-    def in_metres(self, crs: CRS | None, resolution_m: float = 1) -> Lines:
+    def lines_in(self, crs: CRS | None, resolution_m: float = 1) -> Lines:
+        """Return the roads in `crs`, or in metres if they are in flat coordinates."""
         if not (crs and self.file.crs):
             return [line * resolution_m for line in self.file.lines]
         return transformed(self.file.lines, lambda points: self._projected(points, crs))
@@ -101,23 +102,15 @@ class Side:
         near = self._tree.geometries[np.sort(self._tree.query(ground, "intersects"))]
         crossing = ~shapely.covers(ground, near)
         near[crossing] = shapely.intersection(near[crossing], ground)
-        return self._with(near)
+        lines = [line for line in from_shapely(near) if len(line) > 1]
+        return self.of_lines(self.file.path, lines, self.file.crs)
 
     def is_within(self, other: "Side") -> bool:
         return bool(shapely.covers(self._ground_of(other), self._tree.geometries).all())
 
-    def beyond(self, others: Sequence["Side"]) -> "Side":
-        """Return the part of these roads that lies on the ground of none of `others`."""
-        ground = shapely.union_all([self._ground_of(other) for other in others])
-        return self._with(shapely.difference(self._tree.geometries, ground))
-
     @cached_property
     def _tree(self) -> shapely.STRtree:
         return shapely.STRtree(to_shapely(self.file.lines))
-
-    def _with(self, shapes: np.ndarray) -> "Side":
-        lines = [line for line in from_shapely(shapes) if len(line) > 1]
-        return self.of_lines(self.file.path, lines, self.file.crs)
 
     def _ground_of(self, other: "Side") -> shapely.Geometry:
         """Return, in this side's CRS, the other's imagery, or else the extent of its roads."""
@@ -126,7 +119,7 @@ class Side:
         if other.outline is not None:
             ground = shapely.Polygon(reproject(other.outline, LONLAT, other.local_crs))
         else:
-            lines = shapely.multilinestrings(to_shapely(other.in_metres(other.local_crs)))
+            lines = shapely.multilinestrings(to_shapely(other.lines_in(other.local_crs)))
             ground = lines.minimum_rotated_rectangle | lines.buffer(TOLERANCE_M, cap_style="flat")
         ground = ground.buffer(MARGIN_M).segmentize(ground.length / OUTLINE_POINTS)
         ground = shapely.transform(

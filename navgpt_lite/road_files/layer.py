@@ -19,7 +19,6 @@ from navgpt_lite.roads.geometry import Box, from_shapely
 from navgpt_lite.roads.road import Road, Roads, Value
 from navgpt_lite.terminal import log
 
-MOST_LOOPS_SHARE = 0.25  # of the lines; where polygons are commoner, they are not roads
 SAMPLE_FEATURES = 10_000  # read from a file that lies elsewhere, to say where
 
 
@@ -78,26 +77,21 @@ class Layer:
 
     def _loops(self, parts: NDArray, rows: NDArray, kinds: NDArray) -> NDArray[np.bool_]:
         """Tell closed roads stored as polygons from buildings, squares and a study area."""
-        is_loop, lines, names = np.zeros(len(parts), bool), parts[kinds == 1], list(self.columns)
+        is_loop, names = np.zeros(len(parts), bool), list(self.columns)
         if 2 not in kinds:
             return is_loop
-        seen: dict[str, set[Value]] = {}
-        for row in rows[kinds == 1]:
-            for name, value in self.values(row, names).items():
-                seen.setdefault(name, set()).add(value)
-
-        def like_the_lines(name: str, value: Value) -> bool:
-            is_class = isinstance(value, str) and 2 * len(seen.get(name, ())) <= len(lines)
-            return name in seen and (value in seen[name] or not is_class)
-
-        tree, is_alike = shapely.STRtree(lines), is_loop.copy()
-        for index in np.flatnonzero(kinds == 2):
+        lines = shapely.STRtree(parts[kinds == 1])
+        filled = {name for row in rows[kinds == 1] for name in self.values(row, names)}
+        for index in np.flatnonzero((kinds == 2) & shapely.is_valid(parts)):
+            near = lines.geometries[lines.query(parts[index], "intersects")]
             values = self.values(rows[index], names)
-            if "highway" in values:
-                is_loop[index] = values.get("area") != "yes"
-            elif all(like_the_lines(*pair) for pair in values.items()):
-                is_alike[index] = 2 * len(tree.query(parts[index].envelope, "covers")) < len(lines)
-        return is_loop | (is_alike & (is_alike.sum() <= MOST_LOOPS_SHARE * len(lines)))
+            is_loop[index] = (
+                len(near) > 0
+                and shapely.touches(near, parts[index]).all()  # roads meet it, and none enters
+                and ("highway" in values or set(values) <= filled)
+                and values.get("area") != "yes"
+            )
+        return is_loop
 
 
 def box_in(crs: CRS | None, near: Box | None, bounds: Sequence[float] | None) -> Box | None:

@@ -158,10 +158,9 @@ def test_one_map_is_compared_with_a_folder_by_place(tmp_path, score, refusal):
     for name, roads in zip("ab", towns, strict=False):
         geojson(maps / f"{name}.geojson", roads)
     scores = score(whole, maps)
-    assert (scores["precision"], scores["recall"], scores["apls"]) == pytest.approx(
-        (1, 2 / 3, 1), abs=0.01
-    )
-    assert list(scores["images"]) == ["a", "b", "(elsewhere)"]
+    assert (scores["precision"], scores["recall"]) == pytest.approx((1, 2 / 3))
+    assert scores["images"]["b"]["apls"] == pytest.approx(1, abs=0.01)
+    assert list(scores["images"]) == ["a", "b"]
     assert score(maps, whole)["precision"] == pytest.approx(2 / 3, abs=0.01)
     far = geojson(tmp_path / "far.geojson", on_earth(TEE, "EPSG:4326", 90_000))
     assert "km apart" in refusal(far, maps)
@@ -182,6 +181,15 @@ def test_graphml_scores_as_the_same_roads_in_geojson(tmp_path, score, lonlat):
     lines = on_earth(lines, "EPSG:4326") if lonlat else lines
     write_roads(tmp_path / "a.graphml", map(Road, lines), lonlat=lonlat)
     assert min(score(geojson(tmp_path / "a.json", lines), tmp_path / "a.graphml").values()) > 0.999
+
+
+def test_parts_of_one_map_in_a_folder_are_scored_together(tmp_path, score):
+    lines = on_earth(TEE, "EPSG:4326")
+    geojson(tmp_path / "parts/major.geojson", lines[:1])
+    geojson(tmp_path / "parts/minor.geojson", lines[1:])
+    assert score(geojson(tmp_path / "a.json", lines), tmp_path / "parts")["apls"] == pytest.approx(
+        1
+    )
 
 
 def test_unnoded_roads_score_as_noded_ones(tmp_path, score):

@@ -119,10 +119,11 @@ def test_a_layer_and_a_filter_choose_the_roads(tmp_path):
 
 
 def test_a_loop_stored_as_a_polygon_is_a_road_and_the_rest_is_counted(tmp_path, caplog):
-    ring, road = shapely.box(15.003, 47, 15.004, 47.001), {"kind": "road"}
+    ring, road = shapely.box(15.002, 47, 15.004, 47.001), {"kind": "road"}
     others = [
         (ring, road),
-        (ring, {"kind": "house"}),
+        (ring, {"building": "house"}),
+        (shapely.box(16, 47, 17, 48), road),
         (ring, {"highway": "pedestrian", "area": "yes"}),
         (shapely.box(14, 46, 16, 48), {}),
         (shapely.Point(15, 47), road),
@@ -132,7 +133,7 @@ def test_a_loop_stored_as_a_polygon_is_a_road_and_the_rest_is_counted(tmp_path, 
     file = read_roads(geojson(tmp_path / "a.geojson", *((s, road) for s in STREETS), *others))
     assert len(file.roads) == 9 and shapely.Polygon(file.lines[-1]).equals(ring)
     skipped = [message.split()[1] + message.split()[-1] for message in caplog.messages]
-    assert {"3polygons.", "1points.", "1length.", "1geometry."} <= set(skipped)
+    assert {"4polygons.", "1points.", "1length.", "1geometry."} <= set(skipped)
 
 
 def test_a_zip_of_one_map_in_two_folders_is_read_whole(tmp_path):

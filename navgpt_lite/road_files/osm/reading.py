@@ -35,6 +35,8 @@ SURFACES = {
 PAVED = {surface: kind for kind, surfaces in SURFACES.items() for surface in surfaces.split()}
 WAY_TAG = re.compile(rb"<way\s[^>]*\baction=.delete[^>]*")
 ID = re.compile(rb"\sid=.(-?\d+)")
+NOWHERE = np.nan, np.nan
+WKB_HEADER = 18  # hex digits of byte order, type and count
 FILTER_ID_BITS = 31  # osmium's id filter is a bitmap: one over this many bits takes 256 MiB
 
 
@@ -99,8 +101,8 @@ def _read_ways(path: Path, keys: list[str], near: Box | None) -> list[OsmRoad]:
     store = osmium.index.create_map("sparse_file_array")  # on disk: 16 bytes for each node
     locate = osmium.NodeLocationsForWays(store)
     locate.ignore_errors()
-    with osmium.io.Reader(_file(path), osmium.osm.NODE) as nodes:
-        osmium.apply(nodes, locate)
+    with osmium.io.Reader(_file(path), osmium.osm.NODE) as reader:
+        osmium.apply(reader, locate)
     if store.used_memory():  # or else the ways hold their own locations
         ways.with_filter(locate)
 
@@ -111,12 +113,16 @@ def _read_ways(path: Path, keys: list[str], near: Box | None) -> list[OsmRoad]:
         if way.deleted or way.id in deleted:
             inside.pop(way.id, None)  # an earlier version
             continue
-        line = _line(way, wkb)
-        is_near = not near or _is_near(line, near) or _new_nodes(line, way)
+        is_near = not near or _is_near(way, near, wkb)
         if is_near or len(outside) < (0 if inside else SAMPLE_FEATURES):
-            refs = tuple(node.ref for node in way.nodes)
-            record = {"version": way.version, "tags": dict(way.tags), "node_ids": refs}
-            (inside if is_near else outside)[way.id] = line, record
+            nodes = list(way.nodes)
+            line = np.array([(n.lon, n.lat) if n.location.valid() else NOWHERE for n in nodes])
+            record = {
+                "version": way.version,
+                "tags": dict(way.tags),
+                "node_ids": tuple(n.ref for n in nodes),
+            }
+            (inside if is_near else outside)[way.id] = line.reshape(-1, 2), record
     found = inside or outside
     new = {ref for _, record in found.values() for ref in record["node_ids"] if ref < 0}
     places = {node.id: (node.lon, node.lat) for node in read_nodes(path, new)}
@@ -133,32 +139,23 @@ def _read_ways(path: Path, keys: list[str], near: Box | None) -> list[OsmRoad]:
     return stretches
 
 
-def _line(way: osmium.osm.Way, wkb: osmium.geom.WKBFactory) -> Line:
-    """Return a way's vertices, with NaN for those that osmium has not located."""
+def _is_near(way: osmium.osm.Way, near: Box, wkb: osmium.geom.WKBFactory) -> bool:
+    """Say whether a way's bounds touch the box. This runs for every highway, so it is kept lean."""
     try:
-        data = bytearray.fromhex(wkb.create_linestring(way, osmium.geom.ALL))
-        return np.frombuffer(data, offset=9).reshape(-1, 2).copy()  # after type and count
+        numbers = (
+            memoryview(bytes.fromhex(wkb.create_linestring(way)[WKB_HEADER:])).cast("d").tolist()
+        )
     except OSM_ERRORS:
-        points = [(n.lon, n.lat) if n.location.valid() else (np.nan, np.nan) for n in way.nodes]
-        return np.array(points, float).reshape(-1, 2)
-
-
-def _new_nodes(line: Line, way: osmium.osm.Way) -> bool:
-    """Say whether a way has nodes with negative ids, which are located later."""
-    return bool(np.isnan(line.sum())) and any(node.ref < 0 for node in way.nodes)
-
-
-def _is_near(line: Line, near: Box) -> bool:
+        numbers = [x for n in way.nodes if n.location.valid() for x in (n.lon, n.lat)]
+        if any(node.ref < 0 for node in way.nodes):  # new nodes are located later
+            return True
     west, south, east, north = near
-    (left, bottom), (right, top) = (
-        np.fmin.reduce(line, initial=np.inf),
-        np.fmax.reduce(line, initial=-np.inf),
-    )
+    lons, lats = numbers[::2], numbers[1::2]
     # Longitudes are compared round the circle, so that the box may cross 180°.
-    return bool(bottom <= north and top >= south) and (
+    return bool(lats and min(lats) <= north and max(lats) >= south) and (
         east - west >= 360
-        or (left - west) % 360 <= (east - west) % 360
-        or (west - left) % 360 <= right - left
+        or (min(lons) - west) % 360 <= (east - west) % 360
+        or (west - min(lons)) % 360 <= max(lons) - min(lons)
     )
 
 
