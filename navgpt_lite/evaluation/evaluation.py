@@ -1,6 +1,5 @@
 """A model's answers on a split, scored as the paper does and by their geometry."""
 
-import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from navgpt_lite.dataset.tile_dataset import Tiles, open_dataset
-from navgpt_lite.errors import UserError
 from navgpt_lite.metrics.agreement import RESAMPLES, Agreement, attribute_answers, crossing_answers
 from navgpt_lite.metrics.centerline import TOLERANCE_M
 from navgpt_lite.metrics.scores import SCORE_NAMES, Tally, tally_roads
 from navgpt_lite.roads.drawer import Drawer
 from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.road import Roads, lines_of
-from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import track
 
 UNREADABLE = -1  # in place of the count of an answer that does not parse, which is always wrong
@@ -185,7 +182,7 @@ class Evaluation:
 def evaluate_model(model: Drawer, data: str | Path, split: str = "test") -> Evaluation:
     """Score `model` on one split of a dataset: a folder made by `build`, or a Hub id."""
     dataset = open_dataset(data)
-    _check_tiles_fit(model.tile, dataset.tile, data)
+    model.tile.check_fits(dataset.tile, data)
     return evaluate_tiles(
         model, dataset.split(split), dataset.tile.resolution_m, dataset.labels.overpasses
     )
@@ -215,17 +212,3 @@ def _count(answer: Prediction) -> int:
     if answer.unlocated:
         return 1 if answer.complete else UNREADABLE
     return len(answer.roads)
-
-
-def _check_tiles_fit(model: TileSpec, data: TileSpec, name: str | Path) -> None:
-    if model.size_px != data.size_px:
-        raise UserError(
-            f"{name} has tiles of {data.size_px} px, but the model draws tiles of {model.size_px}. "
-            f"Build the dataset again with --tile-size {model.size_px}."
-        )
-    wanted_m, given_m = model.resolution_m, data.resolution_m
-    if wanted_m and given_m and not math.isclose(wanted_m, given_m, rel_tol=0.01):
-        raise UserError(
-            f"{name} has pixels of {given_m:g} m, but the model learned pixels of {wanted_m:g} m. "
-            f"Build the dataset again with --resolution {wanted_m:g}."
-        )

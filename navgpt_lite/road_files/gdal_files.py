@@ -1,5 +1,6 @@
 """The formats that GDAL reads and writes: GeoJSON, GeoPackage, Shapefile, FlatGeobuf and more."""
 
+import re
 import warnings
 import zipfile
 from pathlib import Path, PurePosixPath
@@ -21,6 +22,7 @@ from navgpt_lite.terminal import log
 Source = tuple[str, str]  # a path in GDAL's form, and a layer in it
 
 LAYER = "roads"
+GEOMETRY = re.compile(rb'"geometry"\s*:\s*{')  # to count what GDAL skips in silence
 WRITE_OPTIONS: dict[str, dict[str, Any]] = {
     ".gpkg": {"driver": "GPKG", "VERSION": "1.2"},  # GDAL before 3.7 warns of 1.4
     ".fgb": {"driver": "FlatGeobuf", "SPATIAL_INDEX": "NO"},  # an index would reorder the roads
@@ -126,6 +128,12 @@ def _read(
     if wkb is None:
         raise UserError(f"layer {source[1]} of {path} is a table with no geometry. Give lines.")
     geometries = shapely.from_wkb(wkb, on_invalid="ignore")
+    if (
+        geojson
+        and not where
+        and (unread := len(GEOMETRY.findall(path.read_bytes())) - len(wkb)) > 0
+    ):
+        log.warning(f'Skipped {unread:,} object(s) of {path} whose type is not "Feature".')
     if len(geometries) and shapely.is_missing(geometries).all():
         raise DataLayerError("no feature has a geometry that can be read")
     columns = dict(zip(meta["fields"], map(_with_nulls, arrays, meta["dtypes"]), strict=True))

@@ -21,8 +21,9 @@ from navgpt_lite.roads.road import Road, Value
 Edge = tuple[int, int, dict[str, Any]]
 
 UNCLASSIFIED = "road"  # OpenStreetMap's `highway` for a road of unknown class
-# OpenStreetMap's spellings, and the letters of its Shapefile exports.
-FORWARD, BACKWARD = {"yes", "true", "1", "1.0", "f", "ft"}, {"-1", "-1.0", "reverse", "t", "tf"}
+ROUTING_NAMES = ("highway", "oneway", "maxspeed")
+FORWARD, BACKWARD = {"yes", "y", "true", "1", "1.0", "ft"}, {"-1", "-1.0", "reverse", "tf"}
+GEOFABRIK_ONEWAY = {"f": "yes", "t": "-1"}  # in other files these are false and true
 EDGE_NAMES = ("osmid", "length", "highway", "oneway", "reversed", "geometry")
 # osmnx or networkx would take a column with one of these names for its own.
 TAKEN_NAMES = ("id", "key", "grade", "grade_abs", "bearing")
@@ -108,6 +109,7 @@ def _node_values(nodes: Counter[Point]) -> Iterator[dict[str, float]]:
 
 def _values(road: Road) -> dict[str, Value]:
     values = {f"{k}_" if k in TAKEN_NAMES else k: v for k, v in road.attributes.items()}
+    values = {k.lower() if k.lower() in ROUTING_NAMES else k: v for k, v in values.items()}
     values["length"] = values.pop("length_m" if "length_m" in values else "length_px")
     return {"highway": UNCLASSIFIED} | values
 
@@ -116,8 +118,9 @@ def _edges(roads: Iterable[Road], nodes: Counter[Point]) -> Iterator[Edge]:
     numbers = {node: number for number, node in enumerate(nodes)}
     for number, road in enumerate(roads):
         values = _values(road)
-        implied = values.get("junction") == "roundabout"
+        implied = values.get("junction") == "roundabout" or values["highway"] == "motorway"
         way = str(values.get("oneway", implied)).lower()
+        way = GEOFABRIK_ONEWAY.get(way, way) if "fclass" in values else way
         oneway = way in FORWARD | BACKWARD
         for backward in [way in BACKWARD] if oneway else [False, True]:
             line = road.line[::-1] if backward else road.line

@@ -30,13 +30,15 @@ def csv_scale(image_name: str, size: Size) -> int:
 def read_pixel_csv(path: Path) -> dict[str, Lines]:
     shapes: dict[str, list[shapely.Geometry]] = {}
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        rows = csv.reader(file)
+        delimiter = max(",;\t", key=file.readline().count)  # as a spreadsheet may have saved it
+        file.seek(0)
+        rows = csv.reader(file, delimiter=delimiter)
         try:
             header = [name.strip().lower() for name in next(rows, [])]
             if not {"imageid", "wkt_pix"} <= set(header):
                 raise UserError(
                     f"{path} does not start with SpaceNet's columns ImageId,WKT_Pix. "
-                    "Give that comma-separated table, or roads as GeoJSON."
+                    "Give that table, or roads as GeoJSON."
                 )
             for row in (row for row in rows if "".join(row).strip()):
                 shape = shapely.from_wkt(row[header.index("wkt_pix")])

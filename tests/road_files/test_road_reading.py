@@ -92,9 +92,11 @@ def test_a_bridge_stays_one_in_a_file_whose_other_crossings_are_joined(tmp_path)
     assert junctions(file.lines) == [4] and file.overpasses
 
 
-def test_a_table_of_pixels_is_noded(tmp_path):
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_table_of_pixels_is_noded(tmp_path, delimiter):
     table = tmp_path / "a.csv"
-    table.write_text('ImageId,WKT_Pix\na,"LINESTRING (0 0, 9 0)"\na,"LINESTRING (4 0, 4 9)"\n')
+    text = 'ImageId|WKT_Pix\na|"LINESTRING (0 0, 9 0)"\na|"LINESTRING (4 0, 4 9)"\n'
+    table.write_text(text.replace("|", delimiter), encoding="utf-8-sig")
     assert junctions(read_pixel_csv(table)["a"]) == [3]
 
 
@@ -134,6 +136,12 @@ def test_a_loop_stored_as_a_polygon_is_a_road_and_the_rest_is_counted(tmp_path, 
     assert len(file.roads) == 9 and shapely.Polygon(file.lines[-1]).equals(ring)
     skipped = [message.split()[1] + message.split()[-1] for message in caplog.messages]
     assert {"4polygons.", "1points.", "1length.", "1geometry."} <= set(skipped)
+
+
+def test_an_object_that_is_no_feature_is_counted(tmp_path, caplog):
+    path = geojson(tmp_path / "a.geojson", *((street, {}) for street in STREETS))
+    path.write_text(path.read_text().replace('"Feature"', '"feature"', 2))
+    assert len(read_roads(path).roads) == 6 and "Skipped 2 object" in caplog.text
 
 
 def test_a_zip_of_one_map_in_two_folders_is_read_whole(tmp_path):

@@ -43,10 +43,6 @@ ROADS = [road([(0, 0), (1, 0)], 0.5), road([(1, 0), (1, 1)], 0.9, sure=0.75, kin
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_roads_come_back_with_their_attributes(tmp_path, suffix):
     write_roads(path := tmp_path / f"Straße! 1.2{suffix}", iter(ROADS), lonlat=True)
-    if suffix == ".shp":  # GDAL cannot be given such a name
-        for part in list(tmp_path.iterdir()):
-            part.rename(tmp_path / part.name.replace("!", ""))
-        path = tmp_path / "Straße 1.2.shp"
     file = read_known(path)
     assert file.crs.to_epsg() == 4326 and np.array_equal(file.lines, [r.line for r in ROADS])
     first, second = (one.attributes for one in file.roads)
@@ -172,6 +168,19 @@ def test_osmnx_routes_onto_new_roads_and_prefers_the_main_road(tmp_path):
     assert way((8, 0), (6, 3), name="status") == ["known", "new"]
     assert way((8, 0), (6, 3)) == ["road", "road"]
     assert way((6, 3), (8, 0)) is None  # against the one-way street
+
+
+@pytest.mark.parametrize(
+    ("attributes", "directions"),
+    [
+        ({"ONEWAY": "yes"}, [(0, 1)]),
+        ({"oneway": "T", "fclass": "primary"}, [(1, 0)]),
+        ({"oneway": "F"}, [(0, 1), (1, 0)]),
+        ({"junction": "roundabout"}, [(0, 1)]),
+    ],
+)
+def test_a_one_way_road_is_one_edge(attributes, directions):
+    assert list(as_graph([road([(0, 0), (1, 0)], **attributes)], True).edges()) == directions
 
 
 @pytest.mark.parametrize("merged", [False, True])
