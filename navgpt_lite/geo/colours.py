@@ -1,76 +1,102 @@
 """Which bands of a raster are red, green and blue, and how their values become bytes."""
 
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
 from rasterio.enums import ColorInterp
-from rasterio.io import DatasetReader
-from rasterio.windows import Window
+from scipy import ndimage
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.geo.nodata import CELL_PX, SOLID_CELLS
+from navgpt_lite.geo.patch import Patch
 
 ValueRange = tuple[float, float]
 
 MAX_PLAIN_BANDS = 4  # beyond this, colour tags are a writer's default and cannot be trusted
 RANGE_PERCENTILES = (0.5, 99.5)
-SAMPLE_WINDOWS = 6  # along each side
-SAMPLE_WINDOW_PX = 128
+FAR_SPANS = 8  # a value this many ranges beyond the range is not a measurement
+HIGHEST_NEGATIVE_FILL = -999
+MIN_SHARE_IN_RANGE = 0.5
+MIN_SHARE_OF_RANGE = 1 / 8
 
 
-def choose_bands(raster: DatasetReader, chosen: tuple[int, ...] | None) -> tuple[int, ...]:
+def choose_bands(
+    name: str, tags: Sequence[ColorInterp], chosen: tuple[int, ...] | None
+) -> tuple[int, ...]:
     """Return the three bands to read, or the one of a grey or palette image.
 
     `chosen` is for imagery like the one it was chosen for. An ordinary picture that lacks those
     bands, such as an RGB export of an 8-band scene, is read as it is.
     """
-    if chosen and max(chosen) <= raster.count:
+    if chosen and max(chosen) <= len(tags):
         return chosen
-    if raster.count > MAX_PLAIN_BANDS:
+    if len(tags) > MAX_PLAIN_BANDS:
         raise UserError(
-            f"{raster.name} has {raster.count} bands. Say which are red, green and blue when you "
+            f"{name} has {len(tags)} bands. Say which are red, green and blue when you "
             "build the dataset (`--bands 5,3,2` for WorldView), or export those three."
         )
     colours = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
-    if set(colours) <= set(raster.colorinterp):
-        return tuple(raster.colorinterp.index(colour) + 1 for colour in colours)
-    return (1, 2, 3) if raster.count >= 3 else (1,)
+    if set(colours) <= set(tags):
+        return tuple(tags.index(colour) + 1 for colour in colours)
+    return (1, 2, 3) if len(tags) >= 3 else (1,)
 
 
-def measure_range(raster: DatasetReader, bands: Sequence[int]) -> ValueRange | None:
-    """Return the values to show as black and white, from windows spread over the raster.
+def ground_values(windows: Iterable[Patch]) -> NDArray[np.float64]:
+    """Return the values in sample windows, without no-data and without undeclared fill."""
+    windows = list(windows)
+    values = np.concatenate([[], *(w.values[w.present].ravel() for w in windows)])
+    values = values[values != 0]
+    for extreme in (values.min(), values.max()) if len(values) else ():
+        rest = values[values != extreme]
+        if len(rest) and _is_fill(extreme, rest, windows):
+            values = rest
+    return values
 
-    None: the raster is 8-bit, or holds no data.
-    """
-    if raster.dtypes[0] == "uint8" or raster.colorinterp[0] == ColorInterp.palette:
-        return None
-    height, width = (min(SAMPLE_WINDOW_PX, side) for side in raster.shape)
-    rows = np.unique(np.linspace(0, raster.height - height, SAMPLE_WINDOWS, dtype=int))
-    columns = np.unique(np.linspace(0, raster.width - width, SAMPLE_WINDOWS, dtype=int))
-    windows = [Window(x, y, width, height) for y, x in product(rows, columns)]
-    values = np.concatenate(
-        [_data_of(raster.read(list(bands), window=w, masked=True)) for w in windows]
-    )
-    if not len(values):  # the data lies between the windows
-        shape = (len(bands), *np.minimum(raster.shape, SAMPLE_WINDOWS * SAMPLE_WINDOW_PX))
-        values = _data_of(raster.read(list(bands), out_shape=shape, masked=True))
+
+def measure_range(values: NDArray[np.float64]) -> ValueRange | None:
+    """Return the values to show as black and white, or None if there are none."""
     if not len(values):
         return None
     low, high = map(float, np.percentile(values, RANGE_PERCENTILES))
     return (low, high) if low < high else (low - abs(low), low + abs(low))
 
 
-def _data_of(pixels: np.ma.MaskedArray) -> NDArray:
-    values = pixels.compressed()
-    return values[np.isfinite(values) & (values != 0)]
+def fitting_range(wanted: ValueRange | None, values: NDArray[np.float64]) -> ValueRange | None:
+    """Return `wanted`, unless it would burn `values` out or leave them all dark."""
+    own = measure_range(values)
+    if not (wanted and own):
+        return wanted or own
+    low, high = wanted
+    inside = np.mean((values >= low) & (values <= high))
+    fits = inside >= MIN_SHARE_IN_RANGE and own[1] - low >= MIN_SHARE_OF_RANGE * (high - low)
+    return wanted if fits else own
 
 
-def to_bytes(values: NDArray, value_range: ValueRange | None) -> NDArray[np.uint8]:
-    if values.dtype == np.uint8:
-        return values
-    low, high = value_range or (0, 255)
+def to_bytes(patch: Patch, value_range: ValueRange | None) -> Patch:
+    """Stretch deep imagery to bytes. Only what may be fill becomes plain black or white."""
+    values, (low, high) = patch.values, value_range or (0, 255)
+    first = values[..., 0]
+    flat = reduce(np.logical_and, np.moveaxis(values == values[..., :1], -1, 0))
+    far = (first < min(low, HIGHEST_NEGATIVE_FILL + 1)) | (first > high + FAR_SPANS * (high - low))
+    present = patch.present & ~(flat & far)
     shares = (np.nan_to_num(values.clip(low, high), nan=low).astype(np.float32) - low) / (
         high - low
     )
-    return np.rint(shares * 255).astype(np.uint8)
+    pixels = np.rint(shares * 255).astype(np.uint8).clip(1, 254)
+    pixels[flat & (first > high)] = 255
+    pixels[flat & (first == 0) | ~present] = 0
+    return Patch(pixels, present, patch.covered)
+
+
+def _is_fill(value: float, rest: NDArray[np.float64], windows: list[Patch]) -> bool:
+    """Say whether the lowest or highest value lies far from the rest, or covers a solid area."""
+    low, high = np.percentile(rest, RANGE_PERCENTILES)
+    if max(low - value, value - high) > FAR_SPANS / 2 * (high - low):
+        return True
+    side = SOLID_CELLS * CELL_PX
+    filled = ((window.values == value).all(axis=2) for window in windows)
+    return any(
+        ndimage.minimum_filter(mask, side, mode="constant").any() for mask in filled if mask.any()
+    )

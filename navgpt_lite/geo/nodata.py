@@ -5,6 +5,8 @@ value of 0 is also reached in shadow. So shape decides, on a grid of cells: no-d
 area that is declared, or very large, or fairly large and on the image's border.
 """
 
+from functools import reduce
+
 import numpy as np
 import shapely
 from numpy.typing import NDArray
@@ -27,15 +29,18 @@ FRINGE_LEVELS = 24  # JPEG ringing and resampling at the edge of no-data
 _SOLID = np.ones((SOLID_CELLS, SOLID_CELLS), bool)
 
 
-def blankness(values: NDArray) -> NDArray[np.uint8]:
-    """Return how many levels each pixel of (bands, height, width) is from plain fill."""
-    if values.dtype == np.uint8:
-        return np.minimum(values.max(axis=0), 255 - values.min(axis=0))
-    return np.where(values.any(axis=0), 255, 0).astype(np.uint8)  # deep imagery pads with zeros
+def blankness(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return how many levels each pixel of (..., bands) is from plain white or black."""
+    bands = np.moveaxis(pixels, -1, 0)
+    return np.minimum(reduce(np.maximum, bands), 255 - reduce(np.minimum, bands))
 
 
-def blank_cells(levels: NDArray[np.uint8]) -> Mask:
-    return cells(levels <= BLANK_LEVELS)
+def has_blank_cell(pixels: NDArray[np.uint8], outside: Mask) -> bool:
+    """Say quickly whether there can be any no-data but for what is `outside`."""
+    corners = blankness(pixels[::CELL_PX, ::CELL_PX]) <= BLANK_LEVELS
+    rows, columns = np.nonzero(corners & ~cells(outside))
+    tiled = pixels.reshape(len(corners), CELL_PX, -1, CELL_PX, pixels.shape[2])
+    return bool((blankness(tiled[rows, :, columns]) <= BLANK_LEVELS).all(axis=(1, 2)).any())
 
 
 def cells(mask: Mask) -> Mask:
@@ -48,7 +53,7 @@ def cells(mask: Mask) -> Mask:
 def find_nodata(levels: NDArray[np.uint8], declared: Mask, outside: Mask) -> Mask:
     """Return the pixels with no ground. `levels` is 0 where they are declared or outside."""
     beyond = cells(outside)
-    solid = ndimage.binary_opening(blank_cells(levels), _SOLID) & ~beyond
+    solid = ndimage.binary_opening(cells(levels <= BLANK_LEVELS), _SOLID) & ~beyond
     if not solid.any():
         return outside
     areas, count = ndimage.label(solid)

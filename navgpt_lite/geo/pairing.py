@@ -9,11 +9,12 @@ from navgpt_lite.errors import UserError
 
 Paths = str | Path | Sequence[str | Path]
 
-SPACENET_CHIP = re.compile(r"(aoi_\d+_[a-z]+).*_((?:img|chip)\d+)", re.IGNORECASE)
+_PRODUCT = "ms|mul|pan|rgb|ps|geojson|roads?|speed|masks?|labels?"  # what follows a city's name
+SPACENET_CHIP = re.compile(rf"(aoi_\d+_[a-z]+(?:_(?!(?:{_PRODUCT})_)[a-z]+(?=_))*).*_((?:img|chip)\d+)", re.IGNORECASE)
 LISTED_NAMES = 3
 
 _ROLE = "sat|img|images?|rgb|masks?|labels?|gt|map|roads?"
-_AFFIX = re.compile(rf"^(?:{_ROLE})[_\- .]|[_\- .](?:{_ROLE})$")
+_AFFIX = re.compile(rf"^(?:(?:{_ROLE})[_\- .])+|(?:[_\- .](?:{_ROLE}))+$")
 
 
 def find_files(paths: Paths, suffixes: tuple[str, ...]) -> list[Path]:
@@ -43,7 +44,7 @@ def pairing_key(name: str) -> str:
     """Return what an image's name and its labels' name have in common."""
     name = unicodedata.normalize("NFC", name).casefold()
     chip = SPACENET_CHIP.search(name)
-    return "_".join(chip.groups()) if chip else _AFFIX.sub("", name, count=1)
+    return "_".join(chip.groups()) if chip else _AFFIX.sub("", name)
 
 
 def pair_by_name(images: list[Path], labels: list[Path]) -> dict[Path, Path]:

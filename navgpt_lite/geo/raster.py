@@ -1,17 +1,13 @@
-"""Raster files through GDAL: opening one, and reading a window of it at another scale."""
+"""Raster files through GDAL: opening them, with errors that a user can act on."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import rasterio
-from numpy.typing import NDArray
-from rasterio.enums import ColorInterp, Resampling
 from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
-from rasterio.windows import Window
 
 from navgpt_lite.errors import UserError
 
@@ -55,18 +51,3 @@ def open_raster(path: Path) -> DatasetReader:
     if not raster.count:
         raise UserError(f"{path} holds no single image. Export the one you want as a GeoTIFF.")
     return raster
-
-
-def read_colours(
-    raster: DatasetReader,
-    bands: Sequence[int],
-    window: Window,
-    shape: tuple[int, int],
-    resampling: Resampling,
-) -> NDArray:
-    """Return a window as (bands, *shape). A palette image gives its three colours."""
-    if raster.colorinterp[0] != ColorInterp.palette:
-        out_shape = (len(bands), *shape)
-        return raster.read(list(bands), window=window, out_shape=out_shape, resampling=resampling)
-    palette = np.array(list(raster.colormap(1).values()), np.uint8)[:, :3].T
-    return palette.take(raster.read(1, window=window, out_shape=shape), axis=1, mode="clip")

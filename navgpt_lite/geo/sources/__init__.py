@@ -1,0 +1,1 @@
+"""Where pixels come from: files, URLs, arrays, tile folders and services."""

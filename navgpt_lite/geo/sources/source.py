@@ -1,0 +1,98 @@
+"""What every kind of imagery has: pixels in its own values, and maybe a place on the ground."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import shapely
+from affine import Affine
+from numpy.typing import NDArray
+from rasterio.crs import CRS
+from rasterio.errors import CRSError
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.geo.grid import Grid
+from navgpt_lite.geo.patch import Box, Patch
+from navgpt_lite.geo.projection import LONLAT, apply, on_earth
+
+MAX_PIXEL_DEGREES = 1e-3  # smaller pixels are not in metres
+MIN_MAP_COORDINATE = 1000  # nearer to 0, a transform only turns or scales a picture
+
+
+class Source(ABC):
+    name: str  # for messages; it holds no key
+    size: tuple[int, int]
+    count: int  # of bands
+    bands: tuple[int, ...]
+    channels: int  # of what `read` gives: 1 or 3
+    dtype: np.dtype
+    grid = Grid()
+    declares_crs = False
+    is_file = False  # a fault in a file lasts, where a server's may pass
+    is_service = False
+    is_lossy = False
+    palette: NDArray[np.uint8] | None = None
+    pixel_m: tuple[float, float] | None = None  # across and down; None: unknown
+    assumed: str | None = None  # what `settle` had to take for granted
+
+    @abstractmethod
+    def read(self, box: Box) -> Patch:
+        """Return a box that lies within `size`."""
+
+    @abstractmethod
+    def identity(self) -> object:
+        """Return something whose repr changes when the pixels do."""
+
+    def coarser(self, factor: float) -> "Source":
+        """Return a version that is quicker to read, and still good for reducing by `factor`."""
+        return self
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return repr((self.identity(), self.bands, self.transform[:6], self.grid.crs, self.pixel_m))
+
+    @property
+    def transform(self) -> Affine:
+        return self.grid.transform
+
+    @property
+    def outline(self) -> shapely.Geometry:
+        return shapely.box(0, 0, *self.size)
+
+    def settle(self, crs: CRS | str | None, resolution_m: float | None) -> None:
+        """Find the size of a pixel, with the user's word for what the image does not tell."""
+        if resolution_m is not None and not 0 < resolution_m < math.inf:
+            raise UserError(f"--resolution is metres above 0, not {resolution_m}.")
+        middle = np.divide(self.size, 2)
+        x, y = apply(self.transform, middle)
+        own, crs = self.grid.crs, _parse_crs(crs)
+        is_placed = not self.transform.is_identity
+        if is_placed and not (own or crs or resolution_m):
+            if max(self.grid.pixel_m(middle)) < MAX_PIXEL_DEGREES and abs(x) <= 360 and abs(y) <= 90:
+                crs = LONLAT
+                self.assumed = f"{self.name} has no CRS, so it is taken to be in longitude and latitude. If not, give --crs."
+            elif max(abs(self.transform.c), abs(self.transform.f)) > MIN_MAP_COORDINATE:
+                self.pixel_m = self.grid.pixel_m(middle)
+                self.assumed = f"{self.name} has no CRS, so its units are taken as metres, {max(self.pixel_m):.3g} a pixel, and its roads are given in pixels. Give --crs to place them."
+        if is_placed and (own or crs):
+            self.grid = replace(self.grid, crs=own or crs, middle_x=x)
+            if not np.isfinite(self.grid.ground_axes(middle)).all():
+                raise UserError(
+                    f"{self.name} has {'a wrong' if own else 'no'} CRS: it lies at {x:.2f}, {y:.2f}, "
+                    f"which is nowhere in {self.grid.crs}. Give the file its CRS, or add "
+                    "`--crs EPSG:NUMBER`."
+                )
+            self.pixel_m = self.grid.pixel_m(middle)
+        elif resolution_m:
+            self.pixel_m = resolution_m, resolution_m
+        elif not self.pixel_m:
+            self.assumed = f"{self.name} is not georeferenced, so it is taken to be at the model's own scale. If not, give --resolution."
+
+
+def _parse_crs(crs: CRS | str | None) -> CRS | None:
+    try:
+        return on_earth(CRS.from_user_input(crs)) if crs else None
+    except (CRSError, ValueError):
+        raise UserError(f"--crs {crs} is not a known CRS. Give one such as EPSG:32633.") from None
