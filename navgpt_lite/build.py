@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         required=True,
         metavar="PATH",
-        help="image files, folders of them, or the URL of an XYZ or WMS service",
+        help="image files, folders of them, a z/x/y folder, or the URL of a COG or a service",
     )
     label = parser.add_mutually_exclusive_group(required=True).add_argument
     label("--roads", nargs="+", metavar="PATH", help="road centerlines: files or a folder")
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--crops",
         type=float,
         metavar="N",
-        help="random training crops for each tile of area; 0 for a plain grid (default: 3)",
+        help="training tiles for each tile of area; 0 for a plain grid (default: 3 to 32)",
     )
     add(
         "--empty-share",
@@ -51,15 +51,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tiles", type=int, metavar="N", help="to take from a service (default: 10,000)")
     add("--seed", type=int, help="of crops and splits (default: 0)")
 
-    add = parser.add_argument_group("inputs").add_argument
+    add = parser.add_argument_group("imagery").add_argument
     add("--bands", type=bands, metavar="R,G,B", help="band numbers from 1, or one for grey")
+    add("--crs", help="of files that declare none, such as EPSG:32633")
+
+    add = parser.add_argument_group("labels").add_argument
     add("--layer", metavar="NAME", help="the road file's layer")
     add("--where", metavar="SQL", help="which roads to keep (OpenStreetMap default: drivable)")
-    add("--crs", help="of files that declare none, such as EPSG:32633")
+    add(
+        "--attributes",
+        metavar="COLUMN,...",
+        help="categorical columns to learn (OpenStreetMap always gives highway and paved)",
+    )
+    add("--road-values", metavar="V,...", help="a mask's road classes, such as 100 or '#ffff00'")
+    add(
+        "--aoi",
+        metavar="AREA",
+        help="the labelled ground: a polygon file or WEST,SOUTH,EAST,NORTH (default: estimated)",
+    )
     add(
         "--complete",
         action="store_true",
-        help="the roads label all the imagery, even beyond the outermost of them",
+        help="no road is missing from the labels, within --aoi or else on all the imagery",
     )
 
 

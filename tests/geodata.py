@@ -1,6 +1,7 @@
 """Small images and road files for the tests of `build`."""
 
 import json
+from itertools import zip_longest
 
 import numpy as np
 import pyogrio
@@ -61,11 +62,14 @@ def on_map(roads=ROADS, crs="EPSG:4326"):
     return [reproject(apply(ORIGIN, road), UTM, crs) for road in roads]
 
 
-def write_geojson(path, roads=None, geometries=()):
+def write_geojson(path, roads=None, geometries=(), properties=()):
     path.parent.mkdir(exist_ok=True, parents=True)
     roads = on_map() if roads is None else roads
     lines = [{"type": "LineString", "coordinates": road.tolist()} for road in roads]
-    features = [{"type": "Feature", "properties": {}, "geometry": g} for g in (*lines, *geometries)]
+    features = [
+        {"type": "Feature", "properties": own or {}, "geometry": geometry}
+        for geometry, own in zip_longest((*lines, *geometries), properties)
+    ]
     path.write_text(json.dumps({"type": "FeatureCollection", "features": features}, indent=1))
     return path
 
@@ -74,6 +78,17 @@ def write_layer(path, roads, crs, **options):
     lines = shapely.to_wkb([shapely.LineString(road) for road in roads])
     numbers = [np.arange(len(roads))]
     pyogrio.raw.write(path, lines, numbers, ["n"], geometry_type="LineString", crs=crs, **options)
+    return path
+
+
+def write_osm(path, ways, bounds=""):
+    nodes = sorted({tuple(point) for road, _ in ways for point in road.tolist()})
+    xml = [f'<node id="{i + 1}" lon="{x:.7f}" lat="{y:.7f}"/>' for i, (x, y) in enumerate(nodes)]
+    for number, (road, tags) in enumerate(ways, 1):
+        xml += [f'<way id="{number}">']
+        xml += [f'<nd ref="{nodes.index(tuple(point)) + 1}"/>' for point in road.tolist()]
+        xml += [*(f'<tag k="{key}" v="{value}"/>' for key, value in tags.items()), "</way>"]
+    path.write_text("\n".join(['<osm version="0.6">', bounds, *xml, "</osm>"]))
     return path
 
 

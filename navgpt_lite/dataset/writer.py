@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import yaml
 from PIL import Image
 
 from navgpt_lite.dataset.contact_sheet import contact_sheet
+from navgpt_lite.dataset.split_counts import SplitCounts
 from navgpt_lite.dataset.tile_dataset import (
     FORMAT_VERSION,
     MANIFEST,
@@ -35,13 +36,6 @@ CONTACT_SHEET, CARD = "contact_sheet.png", "README.md"
 GROUP_BYTES = 1 << 20  # reading one tile reads its whole row group
 SPLIT_FILES = f"data/*-{'[0-9a-f]' * 16}.parquet"
 OUR_FILES = (MANIFEST, CONTACT_SHEET, CARD, "data", SPLIT_FILES, ".DS_Store")
-
-
-@dataclass(frozen=True)
-class SplitCounts:
-    tiles: int = 0
-    empty: int = 0
-    roads: int = 0
 
 
 def make_row(image_id: str, pixels: Pixels, sample: Sample, source: str) -> Row:
@@ -128,6 +122,7 @@ def _write_splits(
     counts: dict[str, SplitCounts] = {}
     writers: dict[str, pq.ParquetWriter] = {}
     waiting: dict[str, list[Row]] = {}
+    seen: set[tuple[str, str]] = set()
 
     def flush(name: str) -> None:
         writers[name].write_table(pa.Table.from_pylist(waiting.pop(name), schema))
@@ -139,12 +134,12 @@ def _write_splits(
                 writers[name] = stack.enter_context(
                     pq.ParquetWriter(folder / name, schema, **options)
                 )
-            so_far = counts.get(name, SplitCounts())
-            counts[name] = SplitCounts(
-                so_far.tiles + 1,
-                so_far.empty + (row["roads"] == []),
-                so_far.roads + len(row["roads"] or []),
-            )
+            count = counts.setdefault(name, SplitCounts())
+            count.tiles += 1
+            count.empty += row["roads"] == []
+            count.roads += len(row["roads"] or [])
+            count.images += (name, row["source"]) not in seen
+            seen.add((name, row["source"]))
             waiting.setdefault(name, []).append(row)
             if sum(len(held["image"]["bytes"]) for held in waiting[name]) >= GROUP_BYTES:
                 flush(name)

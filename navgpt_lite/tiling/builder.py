@@ -2,51 +2,38 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from rasterio import Env
 from rasterio.crs import CRS
 
-from navgpt_lite.dataset.writer import CONTACT_SHEET, SplitCounts, check_replaceable, write_dataset
+from navgpt_lite.dataset.writer import check_replaceable, write_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.geo.pairing import Paths, find_files, separate
-from navgpt_lite.geo.raster import RASTER_SUFFIXES
+from navgpt_lite.geo.area import Area, read_area
+from navgpt_lite.geo.pairing import Paths, separate
+from navgpt_lite.geo.scene import open_scene
+from navgpt_lite.geo.sources.finding import find_images, is_tile_folder
 from navgpt_lite.geo.tile_server import find_server
-from navgpt_lite.road_files.road_file import VECTOR_SUFFIXES, RoadFile, read_roads
+from navgpt_lite.road_files.reading import find_road_files, read_roads
+from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import Box
+from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
+from navgpt_lite.tiling.build_summary import BuildSummary
 from navgpt_lite.tiling.captioned import captioned_rows
+from navgpt_lite.tiling.labels.areas import within
+from navgpt_lite.tiling.labels.columns import classes_of, with_one_type
+from navgpt_lite.tiling.labels.masks import mask_sources
+from navgpt_lite.tiling.labels.tables import csv_sources
+from navgpt_lite.tiling.labels.vectors import surroundings, vector_sources
 from navgpt_lite.tiling.sampling import Sampling
 from navgpt_lite.tiling.scenes import infer_tile_spec, scene_rows
-from navgpt_lite.tiling.service import DEFAULT_TILES, MAX_TILES, service_rows
-from navgpt_lite.tiling.source import csv_sources, mask_sources
-from navgpt_lite.tiling.vectors import surroundings, vector_sources
+from navgpt_lite.tiling.service import DEFAULT_TILES, MAX_TILES, locate, service_rows
 
 DEFAULT_RESOLUTION_M = 1.0
 MAX_CROPS = 1000
-
-
-@dataclass(frozen=True)
-class BuildSummary:
-    out: Path
-    tile: TileSpec
-    splits: dict[str, SplitCounts]
-
-    def __str__(self) -> str:
-        metres = self.tile.resolution_m
-        scale = f"{metres:.3g} m a pixel" if metres else "the images' own scale"
-        lines = [
-            f"Built {self.out}: tiles of {self.tile.size_px} px at {scale}.",
-            f"  {'split':<12}{'tiles':>8}{'empty':>8}{'roads':>10}",
-            *(
-                f"  {name:<12}{n.tiles:>8,}{n.empty / n.tiles:>8.0%}{n.roads:>10,}"
-                for name, n in self.splits.items()
-            ),
-            f"Check that the lines lie on the roads: {self.out / CONTACT_SHEET}",
-        ]
-        return "\n".join(lines)
 
 
 def build_dataset(
@@ -68,6 +55,9 @@ def build_dataset(
     where: str | None = None,
     crs: str | None = None,
     complete: bool = False,
+    aoi: Area | None = None,
+    attributes: str | Sequence[str] = (),
+    road_values: str | Sequence[str | int] = (),
 ) -> BuildSummary:
     """Build a dataset in `out` from `images` and one of `roads`, `masks` and `captions`.
 
@@ -77,7 +67,7 @@ def build_dataset(
     if sum(labels is not None for labels in (roads, masks, captions)) != 1:
         raise UserError("give exactly one of roads, masks and captions.")
     out = Path(out).expanduser()
-    sampling = Sampling(split, Sampling.crops if crops is None else crops, empty_share, seed)
+    sampling = Sampling(split, crops, empty_share, seed)
     tile = TileSpec(
         TileSpec.size_px if tile_size is None else tile_size,
         DEFAULT_RESOLUTION_M if resolution_m is None else resolution_m,
@@ -86,55 +76,72 @@ def build_dataset(
     most_tiles = DEFAULT_TILES if max_tiles is None else max_tiles
     _check_options(sampling, most_tiles)
     check_replaceable(out)
-    assumed = _parse_crs(crs)
+    assumed, columns, values = _parse_crs(crs), _items(attributes), _items(road_values)
+    for_vectors = {"layer": layer, "where": where, "attributes": columns}
+    if not masks:
+        _refuse_unused("roads" if roads else "captions", road_values=values)
 
-    def read(paths: list[Path], near: Box | None = None) -> list[RoadFile]:
-        files = [read_roads(path, layer, where, near) for path in paths]
-        if not complete and len(files) == 1 and not files[0].roads:
+    def read(paths: list[Path], near: Box | None) -> list[RoadFile]:
+        files = [read_roads(path, layer, where, near, columns) for path in paths]
+        if not (complete or aoi) and len(files) == 1 and not files[0].roads:
             cause = f"pass --where {where!r}" if where else "are roads"
             raise UserError(f"no lines in {paths[0]} {cause}. Check --layer and --where.")
-        return files
+        return with_one_type(files)
 
+    files: list[RoadFile] = []
     if server := find_server(images):
         if not roads:
             raise UserError("an imagery service is queried where roads lie, so it needs --roads.")
         _refuse_unused("an imagery service", crops=crops, bands=bands)
-        lines = read(find_files(roads, VECTOR_SUFFIXES))
-        tile, rows = service_rows(server, lines, assumed, tile, sampling, most_tiles, complete)
+        area = read_area(aoi) if aoi else None
+        files = read(find_road_files(roads), area.bounds if area else None)
+        placed, coverage = locate(files, assumed, area)
+        classes = classes_of(placed, columns, files)
+        coverage = None if complete and not aoi else coverage
+        tile, rows, ground = service_rows(
+            server, placed, coverage, bool(aoi), tile, sampling, most_tiles
+        )
     elif captions:
         _refuse_unused(
-            "captions", crops=crops, max_tiles=max_tiles, layer=layer, where=where, crs=crs
+            "captions", crops=crops, max_tiles=max_tiles, crs=crs, aoi=aoi, **for_vectors
         )
-        files = find_files(images, RASTER_SUFFIXES)
-        path = Path(captions).expanduser()
-        tile, rows = captioned_rows(files, path, tile_size, resolution_m, tile.bands, sampling)
+        classes, path = {}, Path(captions).expanduser()
+        tile, rows, ground = captioned_rows(
+            _local(images), path, tile_size, resolution_m, tile.bands, sampling
+        )
     else:
         _refuse_unused("image files", max_tiles=max_tiles)
-        files = find_files(images, RASTER_SUFFIXES)
+        found = find_images(images)
+        if resolution_m is None and is_tile_folder(found[0]):  # its zoom level was a choice
+            with open_scene(found[0], TileSpec(bands=tile.bands)) as scene:
+                tile = replace(tile, resolution_m=scene.pixel_m)
+        paths = find_road_files(roads) if roads else []
         if masks:
-            _refuse_unused("masks", layer=layer, where=where)
-            sources = mask_sources(*separate(files, find_files(masks, RASTER_SUFFIXES)), assumed)
+            _refuse_unused("masks", **for_vectors)
+            sources = mask_sources(*separate(found, _local(masks)), tile, assumed, values)
+        elif vectors := [path for path in paths if path.suffix.lower() != ".csv"]:
+            files = read(vectors, surroundings(found, tile))
+            sources = vector_sources(found, files, tile, assumed, whole=complete or bool(aoi))
         else:
-            paths = find_files(roads or [], VECTOR_SUFFIXES)
-            if all(path.suffix.lower() == ".csv" for path in paths):
-                _refuse_unused("SpaceNet's CSV", layer=layer, where=where)
-                sources = csv_sources(files, paths, tile, assumed)
-            else:
-                paths = [path for path in paths if path.suffix.lower() != ".csv"]
-                lines = read(paths, surroundings(files))
-                sources = vector_sources(files, lines, tile, assumed, complete)
+            _refuse_unused("SpaceNet's CSV", **for_vectors)
+            sources = csv_sources(found, paths, tile, assumed)
+        sources = within(sources, aoi, tile) if aoi else sources
+        classes = classes_of([road for one in sources for road in one.roads], columns, files)
         tile = infer_tile_spec(sources, tile, scale_given=resolution_m is not None)
-        rows = scene_rows(sources, tile, sampling)
-    counts = write_dataset(out, tile, rows)
+        rows, ground = scene_rows(sources, tile, sampling)
+    labels = LabelSpec(classes, any(file.overpasses for file in files), complete)
+    counts = write_dataset(out, tile, rows, labels)
     if split is None and len(counts) < 3:
         log.warning("There is too little ground for all of train, validation and test.")
-    return BuildSummary(out, tile, counts)
+    return BuildSummary(out, tile, labels, counts, ground)
 
 
 def _check_options(sampling: Sampling, max_tiles: int) -> None:
     split = sampling.split
     rules = {
-        f"--crops is from 0 to {MAX_CROPS}, not {sampling.crops}": 0 <= sampling.crops <= MAX_CROPS,
+        f"--crops is from 0 to {MAX_CROPS}, not {sampling.crops}": (
+            0 <= (sampling.crops or 0) <= MAX_CROPS
+        ),
         f"--empty-share is from 0 to below 1, such as 0.4, not {sampling.empty_share}": (
             0 <= (sampling.empty_share or 0) < 1
         ),
@@ -153,6 +160,18 @@ def _refuse_unused(inputs: str, **options: object) -> None:
     for name, value in options.items():
         if value:
             raise UserError(f"--{name.replace('_', '-')} has no effect on {inputs}. Leave it out.")
+
+
+def _items(given: str | Sequence[str | int]) -> tuple[str, ...]:
+    items = given.split(",") if isinstance(given, str) else map(str, given)
+    return tuple(dict.fromkeys(item.strip() for item in items if item.strip()))
+
+
+def _local(paths: Paths) -> list[Path]:
+    found = find_images(paths)
+    if not all(isinstance(path, Path) for path in found):
+        raise UserError("masks and captioned images are files, not URLs. Download them first.")
+    return list(map(Path, found))
 
 
 def _parse_crs(text: str | None) -> CRS | None:

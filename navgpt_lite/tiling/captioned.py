@@ -18,15 +18,14 @@ from PIL import Image
 from navgpt_lite.dataset.writer import Row, make_row
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.pairing import listed
-from navgpt_lite.geo.raster import open_raster
 from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.roads.captions import parse_caption
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
-from navgpt_lite.tiling.sampling import Sampling, assign_splits
+from navgpt_lite.tiling.labels.source import Source
+from navgpt_lite.tiling.sampling import Sampling, assign_splits, shares
 from navgpt_lite.tiling.scenes import infer_tile_spec
-from navgpt_lite.tiling.source import Source
 from navgpt_lite.tiling.windows import make_windows
 from navgpt_lite.tiling.workers import run_jobs
 
@@ -41,20 +40,21 @@ def captioned_rows(
     resolution_m: float | None,
     bands: tuple[int, ...] | None,
     sampling: Sampling,
-) -> tuple[TileSpec, Iterator[tuple[str, Row]]]:
-    """Return the tile's form, by default that of the first image, and each tile with its split."""
+) -> tuple[TileSpec, Iterator[tuple[str, Row]], dict[str, float]]:
+    """Return the tile's form, by default that of the first image, and what `scene_rows` does."""
     captions = read_captions(path)
     files = _find_images(list(captions), images, path)
     ids = list(files)
-    with open_raster(files[ids[0]]) as first:
-        tile = TileSpec(size_px or first.width, None, bands)
-    tile = infer_tile_spec([Source(files[name], []) for name in ids], tile, scale_given=False)
+    with open_scene(files[ids[0]], TileSpec(bands=bands)) as first:
+        tile = TileSpec(size_px or first.source_size[0], None, bands)
+    tile = infer_tile_spec([Source(files[name], []) for name in ids], tile, scale_given=True)
     windows = make_windows(np.outer(range(len(ids)), (tile.size_px, 0)), tile.size_px)
     windows["scene"], windows["has_road"] = range(len(ids)), [captions[n].has_road for n in ids]
-    splits = assign_splits(windows, tile.size_px, replace(sampling, max_empty_share=1))
+    splits = assign_splits(windows, replace(sampling, crops=0, max_empty_share=1))
     jobs = [(name, files[name], captions[name], tile) for name in compress(ids, splits)]
     rows = track(run_jobs(_make_tile, jobs), "Reading tiles", len(jobs))
-    return replace(tile, resolution_m=resolution_m), zip(filter(None, splits), rows, strict=True)
+    tile = replace(tile, resolution_m=resolution_m)
+    return tile, zip(filter(None, splits), rows, strict=True), shares(splits)
 
 
 def read_captions(path: Path) -> dict[str, Sample]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 
 from navgpt_lite.dataset.writer import Row
@@ -14,82 +15,98 @@ from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.road_files.coverage import runs_across
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
-from navgpt_lite.tiling.block import Block, close_files, cut, make_blocks, survey
+from navgpt_lite.tiling.block import Block, cut, make_blocks, survey
+from navgpt_lite.tiling.ground import NODATA, UNLABELLED, UNUSED, Ground
+from navgpt_lite.tiling.labels.source import Source, named
 from navgpt_lite.tiling.sampling import MIN_LABELLED_TILES, Sampling, assign_splits
-from navgpt_lite.tiling.source import Source
 from navgpt_lite.tiling.workers import run_jobs
+
+WORTH_SAYING = 0.005  # of the ground
 
 
 def infer_tile_spec(sources: list[Source], tile: TileSpec, scale_given: bool) -> TileSpec:
     """Complete `tile` with what only the images can tell: their value range, and any scale."""
-    ranges, georeferenced = [], False
+    ranges, has_scale = [], scale_given
     for source in sources:
         with open_scene(source.image, tile, source.crs) as scene:
-            if tile.bands and scene.bands != tile.bands:
+            if tile.bands and scene.source.bands != tile.bands:
                 raise UserError(
-                    f"{scene.name} has {scene.raster.count} band(s), so --bands cannot name band "
+                    f"{scene.name} has {scene.source.count} band(s), so --bands cannot name band "
                     f"{max(tile.bands)}."
                 )
             ranges += [scene.own_range] if scene.own_range else []
-            georeferenced |= scene.crs is not None
+            has_scale |= scene.source_m is not None
     if ranges:
         low, high = np.quantile(ranges, 0.5, axis=0, method="lower").tolist()
         tile = replace(tile, value_range=(low, high))
-    return tile if georeferenced or scale_given else replace(tile, resolution_m=None)
+    return tile if has_scale else replace(tile, resolution_m=None)
 
 
 def scene_rows(
     sources: list[Source], tile: TileSpec, sampling: Sampling
-) -> Iterator[tuple[str, Row]]:
-    """Yield each tile with the name of its split."""
-    blocks, (scenes, frames, crossed) = _all_blocks(sources, tile)
-    try:
-        crops = sampling.surveyed_crops
-        jobs = [(block, crops, (sampling.seed, i)) for i, block in enumerate(blocks)]
-        surveys = list(track(run_jobs(survey, jobs), "Reading labels", len(jobs)))
-        close_files()
-        windows = np.concatenate([windows for _, windows in surveys])
-        owners = np.repeat(np.arange(len(blocks)), [len(windows) for _, windows in surveys])
-        needs_roads = sampling.split in (None, "train")
-        usable = _usable(windows, crossed[owners] > 0, sources, tile, needs_roads)
-        windows, owners = windows[usable], owners[usable]
-        windows["scene"] = scenes[owners]
-        spacing = 2 * np.ptp(windows["corners"])  # sets the frames apart
-        windows["corners"] += (frames[owners] * spacing)[:, None, None]
-        splits = assign_splits(windows, tile.size_px, sampling)
-        kept = np.flatnonzero(splits != "")
-        groups = np.split(kept, np.flatnonzero(np.diff(owners[kept])) + 1)
-        cuts = [(blocks[owners[g[0]]], surveys[owners[g[0]]][0], windows[g]) for g in groups]
+) -> tuple[Iterator[tuple[str, Row]], dict[str, float]]:
+    """Return each tile with its split, and each split's share of the labelled ground."""
+    blocks, (scenes, frames, crossed), area_px = _all_blocks(sources, tile)
+    crops = sampling.crops_for(area_px / tile.size_px**2)
+    jobs = [(block, crops, (sampling.seed, i)) for i, block in enumerate(blocks)]
+    surveys = track(run_jobs(survey, jobs), "Reading labels", len(jobs))
+    with blocks[0].scene:  # files stay open from block to block, and close at the end
+        roads, found, states = zip(*surveys, strict=True)
+    windows, owners = np.concatenate(found), np.repeat(range(len(blocks)), list(map(len, found)))
+    usable = _usable(windows, crossed[owners] > 0, sources, tile, sampling.trains)
+    windows, owners = windows[usable], owners[usable]
+    windows["scene"] = scenes[owners]
+    spacing = 2 * np.ptp(windows["corners"])  # sets the frames apart
+    windows["corners"] += (frames[owners] * spacing)[:, None, None]
+    splits = assign_splits(windows, replace(sampling, crops=crops))
+    windows["symmetry"] *= splits == "train"
+    windows, owners, splits = (column[splits != ""] for column in (windows, owners, splits))
+
+    extents = dict(zip(scenes.tolist(), (block.extent for block in blocks), strict=True))
+    grounds = {scene: Ground(extent, tile.size_px) for scene, extent in extents.items()}
+    for block, scene, own in zip(blocks, scenes, states, strict=True):
+        grounds[scene].note(block.reach, own)
+
+    def rows() -> Iterator[tuple[str, Row]]:
+        numbers, starts = np.unique(owners, return_index=True)
+        groups = zip(numbers, np.split(windows, starts[1:]), strict=True)
+        cuts = [(blocks[number], roads[number], group) for number, group in groups]
         made = track(run_jobs(cut, cuts), "Cutting tiles", len(cuts))
-        for group, rows in zip(groups, made, strict=True):
-            yield from zip(splits[group], rows, strict=True)
-    finally:
-        close_files()
+        with blocks[0].scene:
+            yield from zip(splits, (row for group in made for row in group), strict=True)
+
+    return rows(), _account(grounds, windows, splits)
 
 
-def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDArray]:
-    """Return the blocks, and for each: its image, its frame, and whether labels cross the image."""
-    blocks, numbers = [], []
-    stems = Counter(source.image.stem for source in sources)
+def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDArray, float]:
+    """Return the blocks; their images, frames and whether labels cross them; the labelled area."""
+    blocks, numbers, area_px = [], [], 0.0
+    stems = Counter(named(source.image).stem for source in sources)
     for index, source in enumerate(sources):
-        stem = source.image.stem
+        stem = named(source.image).stem
         with open_scene(source.image, tile, source.crs) as scene:
             made = make_blocks(source, stem if stems[stem] == 1 else f"{stem}~{index}", scene)
-            # An image that is placed nowhere has its ground to itself.
-            frame = 0 if scene.crs else 2 + index if scene.raster.transform.is_identity else 1
-        crossed = runs_across(source.coverage, scene.width, scene.height)
+        # An image that is placed nowhere has its ground to itself.
+        frame = 0 if scene.crs else 2 + index if scene.source.transform.is_identity else 1
+        crossed = not source.stated and runs_across(source.coverage, scene.width, scene.height)
         blocks += made
         numbers += [(index, frame, crossed)] * len(made)
-    return blocks, np.transpose(numbers)
+        area_px += shapely.area(scene.footprint if source.coverage is None else source.coverage)
+    return blocks, np.transpose(numbers), area_px
 
 
 def _usable(
     windows: NDArray, crossed: NDArray, sources: list[Source], tile: TileSpec, needs_roads: bool
 ) -> NDArray[np.bool_]:
-    """Return which windows show ground that is labelled, and say how much is not."""
+    """Return which windows show ground that is labelled."""
     grid, valid, has_road = windows["on_grid"], windows["valid"], windows["has_road"]
-    names = listed(source.image for source in sources)
-    if not valid.any():
+    names, usable = listed(named(source.image) for source in sources), valid & windows["labelled"]
+    if sources[0].stated and not (usable & grid).any():
+        raise UserError(
+            f"--aoi holds too little of {names} for a tile, or only no-data. Give an area of at "
+            f"least {tile.size_px // 4} px across, on the imagery."
+        )
+    if not (valid & grid).any():
         scale = f" at {tile.resolution_m:g} m" if tile.resolution_m else ""
         raise UserError(
             f"no tile of {tile.size_px} px{scale} fits in {names}: the imagery is too small, or "
@@ -97,10 +114,9 @@ def _usable(
         )
     if needs_roads and not (valid & has_road).any():
         raise UserError(
-            f"the labels put no road on any tile of {names}, no-data aside, so there is nothing "
-            "to learn. Check them, and that a mask does not declare its roads as no-data."
+            f"the labels put no road on any tile of {names}, so there is nothing to learn. Check "
+            "that they lie on the imagery, off its no-data, and within any --aoi."
         )
-    usable = valid & windows["labelled"]
     # A lone road across an image has no hull to speak of, yet its author saw what lies beside it.
     beside = valid & has_road & crossed & ~usable
     if (usable & grid & has_road).sum() < MIN_LABELLED_TILES and beside.any():
@@ -109,13 +125,25 @@ def _usable(
     if not (usable & grid).any():
         raise UserError(
             f"the roads enclose no whole tile of {names}, and the ground around them may have "
-            "roads that nobody drew. Label more of it or, if it truly has none, add --complete."
-        )
-    if (grid & ~valid).any():
-        log.info(f"Left out {(grid & ~valid).sum() / grid.sum():.0%} of the ground: no-data.")
-    if (grid & valid & ~usable).any():
-        log.warning(
-            f"Left out {(grid & valid & ~usable).sum() / grid.sum():.0%} of the ground: it lies "
-            "outside the labelled districts. If it truly has no roads, add --complete."
+            "roads that nobody drew. State the labelled ground with --aoi or, if that is all of "
+            "it, add --complete."
         )
     return usable
+
+
+def _account(grounds: dict[int, Ground], windows: NDArray, splits: NDArray) -> dict[str, float]:
+    """Return each split's share of the labelled ground, and say how much ground is not labelled."""
+    codes = {name: code for code, name in enumerate(dict.fromkeys(splits), UNUSED + 1)}
+    for (scene, x, y), split in zip(windows[["scene", "x", "y"]].tolist(), splits, strict=True):
+        grounds[scene].show(x, y, codes[split])
+    counts = sum((ground.counts() for ground in grounds.values()), Counter[int]())
+    labelled = max(1, sum(count for code, count in counts.items() if code >= UNUSED))
+    total = labelled + counts[NODATA] + counts[UNLABELLED]
+    if (share := counts[NODATA] / total) > WORTH_SAYING:
+        log.info(f"Left out {share:.0%} of the ground: no-data.")
+    if (share := counts[UNLABELLED] / total) > WORTH_SAYING:
+        log.warning(
+            f"Left out {share:.0%} of the ground: it lies beyond the outermost roads, and may have "
+            "roads that nobody drew. If it is labelled, say so with --aoi or --complete."
+        )
+    return {name: counts[code] / labelled for name, code in codes.items()}

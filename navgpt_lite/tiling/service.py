@@ -6,6 +6,8 @@ Tiles form a grid over the world's pixels at one zoom level, and are named `COLU
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 
 import numpy as np
 import shapely
@@ -21,12 +23,12 @@ from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.geo.tile_server import WORLD_M, XYZ_PX, Piece, TileServer, assemble
 from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import from_shapely, to_shapely
-from navgpt_lite.roads.road import Lines
+from navgpt_lite.roads.road import Roads, lines_of
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
-from navgpt_lite.tiling.sampling import MIN_LABELLED_TILES, Sampling, assign_splits, balance
-from navgpt_lite.tiling.tile_labels import MIN_VALID_SHARE, is_labelled, tile_roads
+from navgpt_lite.tiling.sampling import MIN_LABELLED_TILES, Sampling, assign_splits, balance, shares
+from navgpt_lite.tiling.tile_labels import MIN_VALID_SHARE, least_labelled, pixels_in, tile_roads
 from navgpt_lite.tiling.windows import make_windows
 from navgpt_lite.tiling.workers import run_jobs
 
@@ -42,29 +44,29 @@ SPARE_CELLS = 20  # drawn for each tile wanted, in search of empty ones
 
 def service_rows(
     server: TileServer,
-    files: list[RoadFile],
-    crs: CRS | None,
+    roads: Roads,
+    coverage: shapely.Geometry | None,
+    stated: bool,
     tile: TileSpec,
     sampling: Sampling,
     max_tiles: int,
-    complete: bool,
-) -> tuple[TileSpec, Iterator[tuple[str, Row]]]:
-    """Download what is needed, and return the tile's form and each tile with its split."""
-    located = [_in_lonlat(file, crs) for file in files if file.roads]
-    if not located:
-        raise UserError("the road files hold no roads, so there is nowhere to query.")
-    lines = np.concatenate([lines for lines, _ in located])
+) -> tuple[TileSpec, Iterator[tuple[str, Row]], dict[str, float]]:
+    """Download what is needed, and return the tile's form and what `scene_rows` does.
+
+    `roads` and `coverage` are in longitude and latitude. `stated` is as for a `Source`.
+    """
+    lines, size = to_shapely(lines_of(roads)), tile.size_px
     zoom, resolution_m = _choose_zoom(lines, tile)
     pixel = WORLD_M / (XYZ_PX << zoom)
     to_map = Affine(pixel, 0, -WORLD_M / 2, 0, -pixel, WORLD_M / 2)
 
     def to_pixels(points: NDArray) -> NDArray:
+        points = points.clip((-np.inf, -MAX_LATITUDE), (np.inf, MAX_LATITUDE))
         return apply(~to_map, reproject(points, LONLAT, WEB_MERCATOR))
 
-    tree, size = shapely.STRtree(shapely.transform(lines, to_pixels)), tile.size_px
-    areas = shapely.transform([area for _, area in located], to_pixels)
-    coverage = None if complete else shapely.union_all(areas)
-    corners = _choose_corners(tree, coverage, size, sampling, max_tiles).tolist()
+    tree = shapely.STRtree(shapely.transform(lines, to_pixels))
+    coverage = shapely.make_valid(shapely.transform(coverage, to_pixels))
+    corners = _choose_corners(tree, coverage, stated, size, sampling, max_tiles).tolist()
     log.info(f"{len(corners):,} tiles at zoom {zoom}, {resolution_m:.3g} m a pixel.")
     requests = len(corners) * len(server.pieces(zoom, XYZ_PX - 1, XYZ_PX - 1, size))
     if requests > MAX_REQUESTS:
@@ -78,26 +80,48 @@ def service_rows(
     jobs = []
     for (x, y), group in zip(corners, pieces, strict=True):
         if all(piece.file.exists() for piece in group):
-            near = tree.query(shapely.box(x, y, x + size, y + size), "intersects")
-            jobs.append((group, from_shapely(tree.geometries[near]), x, y, size, to_map))
-    windows = make_windows(np.array([job[2:4] for job in jobs]).reshape(-1, 2), size)
-    windows["has_road"] = [bool(job[1]) for job in jobs]
-    splits = assign_splits(windows, size, sampling)
-    rows = zip(splits, track(run_jobs(_make_tile, jobs), "Cutting tiles", len(jobs)), strict=True)
-    tile = replace(tile, resolution_m=resolution_m, bands=None)
-    return tile, ((split, row) for split, row in rows if split and row)
-
-
-def _in_lonlat(file: RoadFile, assumed: CRS | None) -> tuple[NDArray, shapely.Geometry]:
-    crs = file.known_crs(assumed)
-    shapes = np.append(to_shapely(file.roads), file.coverage)
-    shapes = shapely.transform(shapes, lambda points: reproject(points, crs, LONLAT))
-    if not (abs(shapely.get_coordinates(shapes)[:, 1]) <= MAX_LATITUDE).all():
+            box = shapely.box(x, y, x + size, y + size)
+            near = tree.query(box, "intersects")
+            moved = zip(near, from_shapely(tree.geometries[near]), strict=True)
+            shown = box & coverage if stated else None
+            jobs.append((group, [roads[i].along(line) for i, line in moved], x, y, shown))
+    if not jobs:
         raise UserError(
-            f"{file.path} has latitudes beyond {MAX_LATITUDE}, where services have no tiles. "
-            "Check its CRS, and that its axes are not swapped."
+            f"{server.host} has no imagery where these roads lie, at zoom {zoom}. Check the URL, "
+            "or try a coarser --resolution."
         )
-    return shapes[:-1], shapes[-1]
+    if missing := len(corners) - len(jobs):
+        log.warning(f"Left out {missing:,} of {len(corners):,} tiles, which have no imagery.")
+    windows = make_windows(np.array([job[2:4] for job in jobs]), size)
+    windows["has_road"] = [bool(job[1]) for job in jobs]
+    splits = assign_splits(windows, replace(sampling, crops=0))
+    cuts = [(*job, size, to_map) for job in compress(jobs, splits)]
+    made = track(run_jobs(_make_tile, cuts), "Cutting tiles", len(cuts))
+    rows = ((split, row) for split, row in zip(filter(None, splits), made, strict=True) if row)
+    return replace(tile, resolution_m=resolution_m, bands=None), rows, shares(splits)
+
+
+def locate(
+    files: list[RoadFile], crs: CRS | None, area: shapely.Geometry | None
+) -> tuple[Roads, shapely.Geometry]:
+    """Return the roads that touch `area`, if any, and the labelled ground, in degrees."""
+    roads, districts = [], []
+    for file in (file for file in files if file.roads):
+        own = file.in_lonlat(crs)
+        if not all((abs(road.line[:, 1]) <= MAX_LATITUDE).all() for road in own):
+            raise UserError(
+                f"{file.path} has latitudes beyond {MAX_LATITUDE}, where services have no tiles. "
+                "Check its CRS, and that its axes are not swapped."
+            )
+        roads += own
+        to_lonlat = partial(reproject, source=file.known_crs(crs), target=LONLAT)
+        districts.append(shapely.make_valid(shapely.transform(file.coverage, to_lonlat)))
+    if area:
+        roads = list(compress(roads, shapely.intersects(area, to_shapely(lines_of(roads)))))
+    if not roads:
+        where = " within --aoi" if area else ""
+        raise UserError(f"the road files hold no roads{where}, so there is nowhere to query.")
+    return roads, area or shapely.union_all(districts)
 
 
 def _choose_zoom(lines: NDArray, tile: TileSpec) -> tuple[int, float]:
@@ -117,18 +141,20 @@ def _choose_zoom(lines: NDArray, tile: TileSpec) -> tuple[int, float]:
 def _choose_corners(
     tree: shapely.STRtree,
     coverage: shapely.Geometry | None,
+    stated: bool,
     size: int,
     sampling: Sampling,
     limit: int,
 ) -> NDArray[np.int64]:
     """Return the top-left corners of tiles with roads and, within the labels, without."""
     rng = np.random.default_rng(sampling.seed)
-    if (length := shapely.length(tree.geometries).sum() / size) > MAX_TILES_ALONG:
+    lines = shapely.intersection(tree.geometries, coverage) if stated else tree.geometries
+    if (length := shapely.length(lines).sum() / size) > MAX_TILES_ALONG:
         raise UserError(
             f"the roads are {length:,.0f} tiles long, and the limit is {MAX_TILES_ALONG:,}. "
             "Give a smaller region, or a coarser --resolution."
         )
-    along = shapely.get_coordinates(shapely.segmentize(tree.geometries, size / 4)) // size
+    along = shapely.get_coordinates(shapely.segmentize(lines, size / 4)) // size
     along = np.unique(along.astype(np.int64), axis=0)
     low, extent = along.min(axis=0), np.ptp(along, axis=0) + 1
     drawn = rng.choice(extent.prod(), min(extent.prod(), SPARE_CELLS * limit), replace=False)
@@ -136,22 +162,33 @@ def _choose_corners(
     corners = size * np.unique(np.concatenate([along, anywhere]), axis=0)
     boxes = shapely.box(*corners.T, *(corners + size).T)
     has_road = np.isin(np.arange(len(boxes)), tree.query(boxes, "intersects")[0])
-    usable = is_labelled(boxes, coverage)
-    if (usable & has_road).sum() < MIN_LABELLED_TILES and (has_road & ~usable).any():
+    covered = shapely.area(boxes if coverage is None else shapely.intersection(boxes, coverage))
+    usable = covered >= least_labelled(stated) * size**2
+    if not stated and (usable & has_road).sum() < MIN_LABELLED_TILES and (has_road & ~usable).any():
         log.warning("The roads enclose little, so every tile with a road is used.")
         usable |= has_road
-    chosen = balance(has_road[usable], limit, sampling, rng)
-    return corners[usable][np.sort(chosen)]
+    if not usable.any():
+        raise UserError(f"--aoi is too small. Give an area of at least {size // 4} px across.")
+    pool = rng.permutation(np.flatnonzero(usable))
+    return corners[np.sort(pool[balance(has_road[pool], limit, sampling)])]
 
 
 def _make_tile(
-    pieces: list[Piece], roads: Lines, x: int, y: int, size: int, to_map: Affine
+    pieces: list[Piece],
+    roads: Roads,
+    x: int,
+    y: int,
+    area: shapely.Geometry | None,
+    size: int,
+    to_map: Affine,
 ) -> Row | None:
     with open_scene(assemble(pieces, size), TileSpec(size)) as scene:
         pixels, valid = scene.read(0, 0, size, size)
-    if valid.mean() < MIN_VALID_SHARE:
+    shown = pixels_in(area, (x, y, x + size, y + size))
+    if (valid & shown).sum() < MIN_VALID_SHARE * shown.sum():
         return None
-    labels = tile_roads(on_valid_ground(roads, valid, (x, y)), x, y, 0, size, [])
-    row = make_row(f"{x // size}_{y // size}", pixels, Sample(labels), "service")
+    lines = on_valid_ground(lines_of(roads), valid & shown, (x, y))
+    sample = Sample(tile_roads(lines, x, y, 0, size, roads))
+    row = make_row(f"{x // size}_{y // size}", pixels * shown[..., None], sample, "service")
     transform = to_map @ Affine.translation(x, y)
     return row | {"x": x, "y": y, "crs": WEB_MERCATOR.to_string(), "transform": transform[:6]}

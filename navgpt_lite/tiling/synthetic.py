@@ -11,11 +11,11 @@ from navgpt_lite.files import replacing, scratch_beside
 from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import track
+from navgpt_lite.tiling.labels.source import Source
 from navgpt_lite.tiling.landscape import synthetic_scene
 from navgpt_lite.tiling.network import HIGHWAYS
 from navgpt_lite.tiling.sampling import Sampling
 from navgpt_lite.tiling.scenes import scene_rows
-from navgpt_lite.tiling.source import Source
 from navgpt_lite.tiling.workers import run_jobs
 
 TILE = TileSpec(size_px=224, resolution_m=1.0)
@@ -50,7 +50,7 @@ def _rows(scenes: Path) -> Iterator[tuple[str, Row]]:
     for split, seeds in SEEDS.items():
         jobs = [(scenes / f"scene{seed}.tif", seed) for seed in seeds]
         sources = list(track(run_jobs(_save_scene, jobs), f"Painting {split} scenes", len(jobs)))
-        yield from scene_rows(sources, TILE, Sampling(split, CROPS))
+        yield from scene_rows(sources, TILE, Sampling(split, CROPS))[0]
 
 
 def _save_scene(path: Path, seed: int) -> Source:

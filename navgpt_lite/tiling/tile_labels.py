@@ -6,11 +6,12 @@ A symmetry is 0 to 7. Bit 0 mirrors x, bit 1 mirrors y, and bit 2 then swaps x a
 import numpy as np
 import shapely
 from affine import Affine
-from numpy.typing import NDArray
+from rasterio.features import geometry_mask
 from shapely.ops import substring
 
 from navgpt_lite.geo.nodata import Mask
 from navgpt_lite.geo.projection import apply
+from navgpt_lite.geo.scene import Box
 from navgpt_lite.roads import geometry
 from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.road import Lines, Road, Roads
@@ -20,15 +21,22 @@ SYMMETRIES = 8
 SLIVER_PX = 4
 APART_PX = 1.9  # more than a pixel's diagonal, and less than half a sliver
 MIN_VALID_SHARE = 0.9
-MIN_LABELLED_SHARE = 0.95
+MIN_LABELLED_SHARE, MIN_STATED_SHARE = 0.95, 0.01
 
 
-def is_labelled(boxes: NDArray[np.object_], coverage: shapely.Geometry | None) -> Mask:
-    """Return which tiles lie on labelled ground. With no `coverage`, all of it is."""
-    if coverage is None:
-        return np.ones(len(boxes), bool)
-    covered = shapely.area(shapely.intersection(boxes, coverage))
-    return covered >= MIN_LABELLED_SHARE * shapely.area(boxes)
+def least_labelled(stated: bool) -> float:
+    """Return how much of a tile has to be labelled. Beyond a stated area it is blacked out."""
+    return MIN_STATED_SHARE if stated else MIN_LABELLED_SHARE
+
+
+def pixels_in(area: shapely.Geometry | None, box: Box) -> Mask:
+    """Return which pixels of `box` lie in `area`. With None, all do."""
+    left, top, right, bottom = box
+    shape = bottom - top, right - left
+    parts = shapely.get_parts(shapely.get_parts(shapely.intersection(area, shapely.box(*box))))
+    if not len(parts := parts[shapely.area(parts) > 0]):
+        return np.full(shape, area is None)
+    return geometry_mask(parts, shape, Affine.translation(left, top), invert=True)
 
 
 def tile_roads(lines: Lines, x: int, y: int, symmetry: int, size_px: int, sources: Roads) -> Roads:

@@ -1,42 +1,45 @@
 """Windows: the squares of a scene from which tiles could be cut, as one structured array."""
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 
-from navgpt_lite.geo.scene import Box, Scene
-from navgpt_lite.tiling.tile_labels import SYMMETRIES
+from navgpt_lite.geo.scene import Box
 
 SPARE_CROPS = 4  # crops surveyed for each one wanted, to choose the empty share from
+THIN_STRIP = 1 / 32  # of a tile: less than this beyond the grid is not worth another row
 WINDOW = np.dtype(
-    [(name, int) for name in ("scene", "x", "y", "symmetry")]
+    [(name, int) for name in ("scene", "x", "y", "column", "row", "symmetry")]
     + [(name, bool) for name in ("on_grid", "valid", "labelled", "has_road")]
+    + [("area", float)]  # the ground that it adds to the grid, in tiles; 0 for a random crop
     + [("corners", float, (4, 2))]  # where it lies, in coordinates shared by all scenes
 )
 
 
-def make_windows(origins: NDArray, size_px: int) -> NDArray:
-    """Return a grid window at each top-left corner."""
+def make_windows(origins: NDArray, size_px: int, start: tuple[int, int] = (0, 0)) -> NDArray:
+    """Return a window at each top-left corner, of a grid that begins at `start`."""
     windows = np.zeros(len(origins), WINDOW)
     windows["x"], windows["y"], windows["on_grid"] = *origins.T, True
+    cells, beyond = np.divmod(origins - start, size_px)
+    windows["column"], windows["row"] = cells.T
+    windows["area"] = np.where(beyond, beyond / size_px, 1).prod(axis=1)
     # Half a pixel inside, so that neighbours do not count as overlapping.
     square = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (size_px - 1) + 0.5
     windows["corners"] = origins[:, None] + square
     return windows
 
 
-def candidate_windows(box: Box, scene: Scene, crops: float, rng: np.random.Generator) -> NDArray:
-    """Return the windows that start in `box`: its grid, and `crops` random ones a tile of area."""
-    left, top, right, bottom = box
-    size = scene.tile.size_px
-    grid = np.mgrid[top:bottom:size, left:right:size].reshape(2, -1).T[:, ::-1]
-    corners = (max(scene.width - size, 0) + 1) * (max(scene.height - size, 0) + 1)
-    tiles = scene.width * scene.height / size**2 * (right - left) * (bottom - top) / corners
-    count = round(crops * tiles)
-    # Some crops lie on the grid: between held-out tiles of a small scene, no other would fit.
-    aligned = np.linspace(0, len(grid), count // SPARE_CROPS, endpoint=False, dtype=int)
-    anywhere = rng.integers((left, top), (right, bottom), (count - len(aligned), 2))
-    windows = make_windows(np.concatenate([grid, grid[aligned], anywhere]), size)
-    windows["on_grid"][len(grid) :] = False
-    # In rotation, so that one window is not turned the same way twice.
-    windows["symmetry"][len(grid) :] = (rng.integers(SYMMETRIES) + np.arange(count)) % SYMMETRIES
-    return windows
+def candidate_windows(box: Box, extent: Box, size_px: int, crops: float, rng: Generator) -> NDArray:
+    """Return the windows of `extent` that start in `box`: a grid, and `crops` a tile of area.
+
+    The grid covers all of `extent`: its last row and column overlap the ones before.
+    """
+    axes = []
+    for first, stop, end in zip(box[:2], box[2:], extent[2:], strict=True):
+        starts, last = list(range(first, stop, size_px)), end - size_px
+        axes.append(starts + [last] * (starts[-1] + THIN_STRIP * size_px < last < stop))
+    grid = make_windows(np.reshape(np.meshgrid(*axes), (2, -1)).T, size_px, extent[:2])
+    count = round(SPARE_CROPS * crops * grid["area"].sum())
+    anywhere = make_windows(rng.integers(box[:2], box[2:], (count, 2)), size_px)
+    anywhere["on_grid"], anywhere["area"] = False, 0
+    return np.concatenate([grid, anywhere])

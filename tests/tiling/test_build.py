@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 
@@ -43,6 +44,7 @@ def build(tmp_path):
         "roads": write_geojson(tmp_path / "roads.geojson"),
         "out": tmp_path / "out",
         "tile_size": TILE_PX,
+        "crops": 3,
     }
     return lambda **options: build_dataset(**defaults | options)
 
@@ -123,6 +125,38 @@ def test_the_empty_share_is_settable(build, asked, share):
     counts = build(split="train", tile_size=32, empty_share=asked, crops=2).splits["train"]
     assert counts.empty / counts.tiles == pytest.approx(share, abs=0.01)
     assert counts.tiles == pytest.approx(2 * 64, rel=0.2)
+
+
+def test_a_small_input_is_cropped_more_and_holds_out_whole_chips(build, tmp_path, monkeypatch):
+    monkeypatch.setattr("navgpt_lite.tiling.sampling.ENOUGH_TILES", 400)
+    for index in range(22):
+        write_raster(tmp_path / f"chips/{index}.tif", draw_scene()[:110, :90], None, None)
+        write_geojson(tmp_path / f"roads/{index}.geojson", ROADS)
+    summary = build(images=tmp_path / "chips", roads=tmp_path / "roads", crops=None)
+    assert [counts.images for counts in summary.splits.values()] == [18, 2, 2]
+    assert summary.splits["train"].tiles == pytest.approx(400 * 18 / 22, abs=2)
+    assert summary.ground == pytest.approx({"train": 9 / 11, "validation": 1 / 11, "test": 1 / 11})
+
+
+@pytest.mark.parametrize("split", ["test", "train"])
+def test_tiles_cover_an_image_to_its_far_edges(build, tmp_path, split):
+    chip = write_raster(tmp_path / "chip.tif", draw_scene()[:110, :150])
+    summary = build(images=chip, split=split, complete=True)
+    assert footprints(load(summary)[split]).area == 110 * 150
+    assert summary.ground == {split: 1} and "no tile" not in str(summary)
+
+
+def test_the_summary_accounts_for_the_ground_that_no_tile_shows(build):
+    summary = build(complete=True, empty_share=0, crops=0)
+    shown = {name: footprints(split).area / 256**2 for name, split in load(summary).items()}
+    assert summary.ground == pytest.approx(shown) and sum(shown.values()) < 0.9
+    assert re.search(f"in no tile +{1 - sum(shown.values()):.0%}", str(summary))
+
+
+def test_most_spacenet_chips_train(shared, tmp_path):
+    folder = shared / "data/spacenet"
+    summary = build_dataset(folder / "rgb", tmp_path / "out", roads=folder / "roads", crops=1)
+    assert summary.splits["train"].images >= 17
 
 
 def test_nodata_gives_no_tiles_and_no_labels(build, tmp_path):

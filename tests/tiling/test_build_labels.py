@@ -20,21 +20,23 @@ from geodata import (
     share_on_roads,
     write_geojson,
     write_layer,
+    write_osm,
     write_raster,
 )
+from navgpt_lite.road_files.pixel_csv import read_pixel_csv
+from navgpt_lite.road_files.reading import read_roads
 from PIL import Image
 
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.pairing import find_files, pairing_key
 from navgpt_lite.geo.scene import open_scene
-from navgpt_lite.road_files.road_file import read_pixel_csv, read_roads
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND
 from navgpt_lite.roads.geometry import to_shapely
 from navgpt_lite.roads.road import lines_of
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.tiling.builder import build_dataset
-from navgpt_lite.tiling.vectors import vector_sources
+from navgpt_lite.tiling.labels.vectors import vector_sources
 
 ONE_ROAD = "Found 1 road. Image coordinates are as follows: [[(19, 14), (63, 27)]]"
 
@@ -62,17 +64,6 @@ def as_windows_saves(path, text):
     return path
 
 
-def write_osm(path, ways, bounds=""):
-    nodes = sorted({tuple(point) for road, _ in ways for point in road.tolist()})
-    xml = [f'<node id="{i + 1}" lon="{x:.7f}" lat="{y:.7f}"/>' for i, (x, y) in enumerate(nodes)]
-    for number, (road, tags) in enumerate(ways, 1):
-        xml += [f'<way id="{number}">']
-        xml += [f'<nd ref="{nodes.index(tuple(point)) + 1}"/>' for point in road.tolist()]
-        xml += [*(f'<tag k="{key}" v="{value}"/>' for key, value in tags.items()), "</way>"]
-    path.write_text("\n".join(['<osm version="0.6">', bounds, *xml, "</osm>"]))
-    return path
-
-
 def test_every_format_and_crs_gives_the_same_captions(grid, expected, tmp_path):
     shapefile = write_layer(tmp_path / "a.shp", on_map(crs=UTM), UTM)
     with zipfile.ZipFile(tmp_path / "Roads.ZIP", "w") as archive:
@@ -87,6 +78,13 @@ def test_every_format_and_crs_gives_the_same_captions(grid, expected, tmp_path):
         write_osm(tmp_path / "c.osm", [(road, {"highway": "primary"}) for road in on_map()]),
     ):
         assert grid(roads=roads) == expected, roads
+
+
+def test_roads_join_from_one_file_to_another(grid, tmp_path):
+    main, side = np.array([[(0, 30.2), (256, 30.2)], [(20.2, 30.2), (20.2, 256)]])
+    write_geojson(tmp_path / "roads/main.geojson", on_map([main]))
+    write_layer(tmp_path / "roads/side.gpkg", on_map([side], UTM), UTM)
+    assert grid(roads=tmp_path / "roads")["scene_0_0"].startswith("Found 3 roads")
 
 
 def test_an_exclamation_mark_in_a_path_names_no_archive(grid, expected, tmp_path):
@@ -139,24 +137,6 @@ def test_multi_part_3d_empty_and_repeated_geometries_are_fine(grid, expected, tm
     assert "Skipped 2 feature(s)" in caplog.text
 
 
-def test_openstreetmap_keeps_drivable_roads_that_can_be_seen(tmp_path):
-    tags = [{"highway": "residential"}, {"highway": "footway"}, {"waterway": "river"}]
-    tags += [{"highway": "primary", "tunnel": "yes"}, {"highway": "trunk_link", "bridge": "yes"}]
-    path = write_osm(tmp_path / "a.osm", list(zip(on_map(), tags, strict=True)))
-    assert len(read_roads(path).roads) == 2
-    assert len(read_roads(path, where="highway = 'footway'").roads) == 1
-
-
-def test_a_layer_and_a_filter_choose_the_roads(tmp_path):
-    path = write_layer(tmp_path / "a.gpkg", on_map(), "EPSG:4326", layer="streets")
-    write_layer(path, on_map()[:1], "EPSG:4326", layer="rivers")
-    with pytest.raises(UserError, match=r"2 layers of lines.*--layer: streets .*rivers"):
-        read_roads(path)
-    assert len(read_roads(path, "streets", "n >= 2").roads) == 3
-    with pytest.raises(UserError, match="its fields: n"):
-        read_roads(path, "streets", "kind = 1")
-
-
 def test_ground_beyond_the_labels_is_not_taught_as_empty(grid, tmp_path):
     west = write_geojson(tmp_path / "scene.geojson", on_map([road * (0.5, 1) for road in ROADS]))
     assert {name.split("_")[1] for name in grid(roads=west)} == {"0", "64"}
@@ -193,7 +173,9 @@ def test_one_file_of_roads_cut_to_scattered_chips_labels_each_whole(grid, tmp_pa
         write_raster(tmp_path / f"chips/{index}.tif", draw_scene(), place)
     roads = [*ROADS, *(road + corners[1] for road in ROADS[2:4])]
     path = write_geojson(tmp_path / "all.geojson", on_map(roads))
-    assert set(grid(tmp_path / "chips", roads=path, tile_size=224)) == {"0_0_0", "1_0_0"}
+    assert set(grid(tmp_path / "chips", roads=path, tile_size=224)) == {
+        f"{chip}_{x}_{y}" for chip in "01" for x in (0, 32) for y in (0, 32)
+    }
     assert "enclose little" not in caplog.text
 
 
@@ -357,6 +339,22 @@ def test_all_three_caption_layouts_read_alike(captioned):
 def test_a_bad_caption_is_named_by_its_id(captioned, records, message):
     with pytest.raises(UserError, match=message):
         captioned(json.dumps([{"image_id": name, "caption": text} for name, text in records]))
+
+
+def test_an_empty_share_takes_only_from_training_captions(captioned, tmp_path):
+    for name in range(4, 41):
+        write_raster(tmp_path / f"image/{name}.tif", draw_scene()[:64, :64], None, None)
+
+    def sizes(with_roads, **options):
+        texts = [ONE_ROAD] * with_roads + [NO_ROADS] * (40 - with_roads)
+        records = [{"image_id": n, "caption": text} for n, text in enumerate(texts, 1)]
+        dataset = open_dataset(captioned(json.dumps(records), **options))
+        return [len(dataset.split(name)) for name in dataset.splits]
+
+    assert sizes(20) == sizes(0, empty_share=0) == sizes(0, empty_share=0.4) == [32, 4, 4]
+    assert sizes(20, empty_share=0, split="test") == [40]
+    train, *held_out = sizes(20, empty_share=0)
+    assert train <= 18 and held_out == [4, 4]
 
 
 def test_an_option_that_would_do_nothing_is_refused(captioned, grid, tmp_path):

@@ -44,7 +44,11 @@ class Handler(BaseHTTPRequestHandler):
             west, north = x * span - WORLD_M / 2, WORLD_M / 2 - y * span
         roads = [(road - (west, north)) * (1, -1) * size / span for road in self.server.roads]
         file = io.BytesIO()
-        Image.fromarray(draw_mask(roads, size).clip(70, 230)).save(file, "PNG")
+        pixels = draw_mask(roads, size).clip(70, 230)
+        pixels[0] += np.random.default_rng(list(self.path.encode())).integers(
+            9, size=size, dtype="u1"
+        )
+        Image.fromarray(pixels).save(file, "PNG")
         return file.getvalue()
 
     def log_message(self, *_):
@@ -116,6 +120,24 @@ def test_a_failed_request_gives_no_tile_until_it_succeeds(build, server, status)
     server.status = lambda path: 200
     whole = captions_of(build(tile_size=256, max_tiles=6))
     assert len(partial) == 5 and len(whole) == 6 and partial.items() < whole.items()
+
+
+@pytest.mark.parametrize("side", [np.less, np.greater], ids=["west", "east"])
+def test_a_gap_in_the_imagery_costs_only_its_own_tiles(build, server, side):
+    middle = int((server.roads[0][:, 0].mean() / WORLD_M + 0.5) * 2**17)
+    server.status = lambda path: 404 if side(int(path.split("/")[2]), middle) else 200
+    dataset = open_dataset(build(tile_size=256, split=None))
+    columns = {int(name.split("_")[0]) for name in captions_of(dataset.name)}
+    assert len(columns) >= 2 and not side(list(columns), middle).any()
+    assert len(dataset.splits) == 3
+
+
+def test_an_area_bounds_the_requests_and_attributes_are_kept(build, server, tmp_path):
+    write_geojson(tmp_path / "roads.geojson", on_map(WIDE_ROADS), (), [{"kind": "main"}] * 5)
+    aoi = on_map([np.array([(300, 250), (400, 150)])])[0].ravel().tolist()
+    tiles = open_dataset(build(tile_size=256, aoi=aoi, attributes="kind")).split("train")
+    assert server.requests.total() <= 4 and share_on_roads(tiles) > 0.95
+    assert {road.attributes["kind"] for one in tiles.samples for road in one.roads} == {"main"}
 
 
 def test_the_key_reaches_no_file_and_no_message(build, server, tmp_path, capfd):

@@ -1,0 +1,99 @@
+"""A road file, indexed so that each scene converts only the roads near it."""
+
+import numpy as np
+import shapely
+from rasterio.crs import CRS
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.geo.scene import Scene
+from navgpt_lite.road_files.coverage import runs_across
+from navgpt_lite.road_files.road_file import RoadFile
+from navgpt_lite.roads.geometry import from_shapely, to_shapely
+from navgpt_lite.roads.road import Road
+
+OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
+CHIP_TILES = 2  # along a side; in a smaller image, a hull seldom holds a whole tile
+MIN_PIXEL_EXTENT = 4  # roads that span less are in degrees, not pixels
+DECIMALS = 4  # of a pixel: far above the noise of reprojection, so shared vertices stay shared
+
+
+class RoadIndex:
+    def __init__(self, file: RoadFile, crs: CRS | None = None) -> None:
+        self.file, self.crs = file, file.crs or crs
+        self._tree = shapely.STRtree(to_shapely(file.lines))
+
+    def on(self, scene: Scene) -> dict[int, Road]:
+        """Return the roads that touch a scene, whole and in its pixels, by their numbers."""
+        if not self.file.roads:
+            return {}
+        self._check(scene)
+        numbers = np.sort(self._tree.query(self._outline(scene), "intersects")).tolist()
+        lines = from_shapely(to_pixels(self._tree.geometries[numbers], self.crs, scene))
+        return {n: self.file.roads[n].along(line) for n, line in zip(numbers, lines, strict=True)}
+
+    def coverage(self, scene: Scene) -> shapely.Geometry:
+        """Return the part of a scene that the file seems to label, in its pixels."""
+        outline, districts = self._outline(scene), shapely.get_parts(self.file.coverage)
+        districts = districts[shapely.intersects(districts, outline)]
+        if not len(districts):
+            return shapely.Polygon()
+        step = outline.length / OUTLINE_POINTS
+        parts = shapely.segmentize(shapely.intersection(districts, outline), step)
+        labelled = shapely.union_all(shapely.convex_hull(to_pixels(parts, self.crs, scene)))
+        # A chip with districts of its own, as in merged SpaceNet files, is labelled whole.
+        is_chip = max(scene.width, scene.height) < CHIP_TILES * scene.tile.size_px
+        was_cut = is_chip and shapely.within(districts, outline.buffer(step)).all()
+        if was_cut and runs_across(labelled, scene.width, scene.height):
+            return shapely.box(0, 0, scene.width, scene.height)
+        return labelled
+
+    def no_overlap(self, scene: Scene) -> UserError:
+        """Return the error for roads that all miss a scene."""
+        lines, outline = shapely.multilinestrings(self._tree.geometries), self._outline(scene)
+        advice = "Check that both show the same place, and that each has the right CRS."
+        if shapely.transform(lines, np.fliplr).intersects(outline):
+            advice = f"The axes look swapped in {self.file.path.name}: x or longitude comes first."
+        if not scene.source.declares_crs and not scene.source.transform.is_identity:
+            advice += " The image file declares no CRS; name it with --crs."
+        return UserError(
+            f"none of the {len(self.file.roads):,} roads in {self.file.path} touches {scene.name}."
+            f"\n  roads: {_extent(lines)}    image: {_extent(outline)}"
+            f"    ({self.crs if scene.crs else 'pixels'})\n  {advice}"
+        )
+
+    def _outline(self, scene: Scene) -> shapely.Geometry:
+        """Return a scene's outline in the file's coordinates; empty if they cannot hold it."""
+        if not (scene.crs and self.crs):
+            return shapely.box(0, 0, *scene.source_size)
+        parts = shapely.transform(shapely.get_parts(scene.outline(self.crs)), self.file.unwrap)
+        return shapely.union_all(shapely.make_valid(parts))
+
+    def _check(self, scene: Scene) -> None:
+        if scene.crs:
+            self.file.known_crs(self.crs)
+            return
+        left, top, right, bottom = self.file.coverage.bounds
+        if not (self.file.maybe_pixels and max(right - left, bottom - top) >= MIN_PIXEL_EXTENT):
+            raise UserError(
+                f"{scene.name} has no CRS or georeferencing, so the map coordinates of "
+                f"{self.file.path} cannot be placed on it. Give it a world file, or give roads in "
+                "its pixels."
+            )
+
+
+def to_pixels(shapes: shapely.Geometry, crs: CRS | None, scene: Scene) -> shapely.Geometry:
+    """Convert from `crs` or, if the scene has none, from the pixels of its file."""
+
+    def convert(points: np.ndarray) -> np.ndarray:
+        if len(points):
+            points = scene.from_map(points, crs) if scene.crs else scene.from_source([points])[0]
+        return points.round(DECIMALS)
+
+    return shapely.transform(shapes, convert)
+
+
+def _extent(shape: shapely.Geometry) -> str:
+    left, bottom, right, top = shape.bounds
+    if shape.is_empty:
+        return "beyond the reach of this CRS"
+    return f"x {left:.9g} to {right:.9g}, y {bottom:.9g} to {top:.9g}"
