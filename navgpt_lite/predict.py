@@ -1,137 +1,81 @@
-"""Map the roads of images of any size. For a single tile, print its caption too.
+"""Map the roads of images of any size, or only those that a map lacks.
 
-Example: navgpt-lite predict runs/cpu scene.tif --out roads.geojson
+Examples:
+  navgpt-lite predict runs/cpu scene.tif --out roads.geojson
+  navgpt-lite predict runs/cpu scene.tif --known map.osm.pbf --out new.osm --merged all.gpkg
+  navgpt-lite predict runs/cpu tiles/ --aoi district.geojson --out roads.gpkg --workers 4
 """
 
 import argparse
-import os
-from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
 from navgpt_lite.cli import run_command
 from navgpt_lite.errors import UserError, printable
 
-OVERLAY_SUFFIX = ".overlay.png"
-
-
-@dataclass(frozen=True)
-class Job:
-    image: Path
-    roads: Path | None
-    overlay: Path | None
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an adapter or merged folder, or a Hub id")
-    parser.add_argument(
-        "images", nargs="+", metavar="IMAGE", help="image files, or folders of them"
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="an adapter or merged folder, or a Hub id")
+    add(
+        "images",
+        nargs="+",
+        metavar="IMAGE",
+        help="image files, folders of them, z/x/y folders, or the URL of a COG or a service",
     )
-    parser.add_argument(
+    add(
         "--out",
         metavar="PATH",
-        help="a .geojson, .gpkg, .graphml, .csv or .png file, or a folder that gets STEM.geojson "
-        "for each image; an overlay goes beside each. Without it, only captions are printed",
+        help="a road file (.geojson, .gpkg, .graphml, .osm, .shp, .fgb, .parquet, .csv), a picture, "
+        "or a folder that gets STEM.geojson for each image; an overlay goes beside each. "
+        "Without it, only the captions of single tiles are printed",
     )
+    add(
+        "--known", nargs="+", metavar="ROADS", help="the map that you have: only new roads are kept"
+    )
+    add("--layer", metavar="NAME", help="the layer of --known, if it has several")
+    add("--merged", metavar="FILE", help="also write the known and the new roads as one network")
+    add("--aoi", metavar="AREA", help="map only a polygon file's area, or WEST,SOUTH,EAST,NORTH")
+    add("--resolution", type=float, metavar="M", help="metres a pixel, for an image that lacks it")
+    add("--crs", help="the CRS of files that declare none, as EPSG:32633")
+    add("--colour-by", metavar="ATTRIBUTE", help="colour the overlay's roads by this attribute")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--workers", type=int, default=1, metavar="N", help="processes, each with a card if it can")
+    add("--scheduler", metavar="ADDRESS", help="draw on this Dask cluster")
 
 
 def run(args: argparse.Namespace) -> None:
-    jobs = plan(args.images, args.out)  # mistakes are reported before torch and the model load
-
-    from navgpt_lite.adapters.adapter import load_model
-    from navgpt_lite.geo.scene import open_scene
-    from navgpt_lite.mapping.mapper import map_scene
+    from navgpt_lite.geo.area import read_area
+    from navgpt_lite.mapping.batch.job import Job, plan
+    from navgpt_lite.mapping.batch.run import Run, Settings
+    from navgpt_lite.mapping.batch.workers import open_workers
     from navgpt_lite.mapping.road_map import NOTHING_DRAWN
-    from navgpt_lite.road_files.export import write_picture, write_roads
-    from navgpt_lite.roads.captions import write_caption
-    from navgpt_lite.terminal import log
+    from navgpt_lite.road_files.reading import find_road_files
 
-    model = load_model(args.model)
-    presence_only = model.recipe.task == "presence"
-    layers = []  # not yet written: one CSV holds every image
-    for job in jobs:
-        with open_scene(job.image, model.tile) as scene:
-            has_caption = presence_only or max(scene.width, scene.height) <= model.tile.size_px
-            if not (args.out or has_caption):
-                raise UserError(
-                    f"{job.image} is larger than one tile, so it has no caption. "
-                    "Add --out roads.geojson, or --out FOLDER."
-                )
-            if scene.crs and not model.tile.resolution_m:
-                log.warning(
-                    f"{args.model} does not know the scale that it was trained at, so {job.image} "
-                    f"is read at its own {scene.pixel_m:.3g} m a pixel. If that differs, set "
-                    "tile.resolution_m in the model's navgpt_lite.json."
-                )
-            found = map_scene(model, scene)
-            answer = write_caption(found.prediction) if has_caption else found.summary()
-            print(
-                answer if len(jobs) == 1 else f"{printable(job.image.name)}: {answer}", flush=True
-            )
-            if presence_only:
-                continue
-            layers.append(found.layer)
-            if job.roads and (job is jobs[-1] or job.roads != jobs[-1].roads):
-                write_roads(layers, job.roads)
-                log.info("Wrote %s", job.roads)
-                layers.clear()
-            if job.overlay:
-                write_picture(found.overlay(), job.overlay)
-                log.info("Wrote %s", job.overlay)
-    if presence_only and args.out:
-        raise UserError(f"{args.out} was not written: {NOTHING_DRAWN}")
+    # Mistakes in the arguments are reported before torch and the model load.
+    if args.workers < 1:
+        raise UserError(f"--workers is a count from 1, not {args.workers}.")
+    known = find_road_files(args.known or [])
+    jobs = plan(args.images, args.out, args.merged, known)
+    images = [image for job in jobs for image in job.images]
+    aoi = read_area(args.aoi) if args.aoi else None
+    settings = Settings(known, args.layer, aoi, args.resolution, args.crs, args.colour_by)
 
+    with open_workers(args.model, args.workers, args.scheduler) as workers:
+        if args.colour_by and args.colour_by not in workers.labels.attributes:
+            learned = ", ".join(workers.labels.attributes) or "none"
+            raise UserError(f"{args.model} has no attribute {args.colour_by!r}. It has: {learned}.")
+        if presence_only := workers.task == "presence":
+            jobs = [Job([image]) for image in images]
+        mapping = Run(workers, jobs, settings)
+        for scene, answer in mapping.answers():
+            name = f"{printable(Path(scene.name).name)}: " if len(images) > 1 else ""
+            print(name + answer, flush=True)
 
-def plan(paths: list[str], out: str | None) -> list[Job]:
-    """Return what to write for each image, having checked that nothing would be lost."""
-    from navgpt_lite.geo.pairing import find_files, listed
-    from navgpt_lite.geo.raster import RASTER_SUFFIXES, open_raster
-    from navgpt_lite.road_files import export
-
-    images = find_files(paths, RASTER_SUFFIXES)
-    # A folder of images may hold the overlays of an earlier run.
-    images = [image for image in images if not image.name.endswith(OVERLAY_SUFFIX)] or images
-    for image in images:
-        open_raster(image).close()
-    if not out:
-        return [Job(image, None, None) for image in images]
-
-    stems = Counter(image.stem.casefold() for image in images)
-    if twins := [image for image in images if stems[image.stem.casefold()] > 1]:
-        raise UserError(f"{listed(twins)} would share their outputs' names. Map them separately.")
-    target = Path(out).expanduser()
-    if target.is_dir() or not target.suffix or out.endswith(os.sep):
-        folder = target
-        jobs = [
-            Job(image, folder / f"{image.stem}.geojson", folder / f"{image.stem}{OVERLAY_SUFFIX}")
-            for image in images
-        ]
-    else:
-        folder, suffix = target.parent, target.suffix.lower()
-        if len(images) > 1 and suffix != ".csv":
-            raise UserError(
-                f"{target} can hold one image's roads, not {len(images)}. "
-                "Give --out a folder, or a .csv file."
-            )
-        if suffix in export.PICTURE_SUFFIXES:
-            jobs = [Job(images[0], None, target)]
-        elif len(images) == 1:
-            jobs = [Job(images[0], target, target.with_suffix(OVERLAY_SUFFIX))]
-        else:
-            jobs = [
-                Job(image, target, folder / f"{image.stem}{OVERLAY_SUFFIX}") for image in images
-            ]
-
-    nearest = next(
-        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
-    )
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UserError(f"{nearest} is not a folder that you can write in. Choose another --out.")
-    # Even the file that --out names may be the labels that the model was trained on.
-    for path in (path for job in jobs for path in (job.roads, job.overlay)):
-        if path:
-            export.check_target(path)
-    return jobs
+    if faults := list(dict.fromkeys(mapping.faults)):
+        rest = ["Any other images are mapped, and the same command will not draw them again."]
+        raise UserError("\n  ".join(faults + rest * (len(images) > 1 and bool(args.out))))
+    if presence_only and (args.out or args.merged):
+        raise UserError(f"{args.out or args.merged} was not written: {NOTHING_DRAWN}")
 
 
 if __name__ == "__main__":

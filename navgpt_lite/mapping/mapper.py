@@ -1,123 +1,146 @@
-"""Mapping an image of any size: overlapping tiles are drawn in batches, then stitched."""
+"""Mapping a tile, a scene or a country: chunks are drawn once each, and joined at their seams."""
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice, product, tee
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 
-import numpy as np
+import shapely
 
-from navgpt_lite.geo.nodata import Mask
+from navgpt_lite.geo.area import read_area
+from navgpt_lite.geo.pairing import Paths
 from navgpt_lite.geo.scene import ImageSource, Scene, open_scene
+from navgpt_lite.mapping.chunk import Chunk, is_tile
+from navgpt_lite.mapping.conflation import conflate
+from navgpt_lite.mapping.known_lines import KnownLines
+from navgpt_lite.mapping.drawing import Drawing
+from navgpt_lite.mapping.known_map import KnownMap
 from navgpt_lite.mapping.road_map import RoadMap
-from navgpt_lite.mapping.stitching import stitch
-from navgpt_lite.mapping.voting import View
+from navgpt_lite.mapping.seams import REACH_SHARE, stitch
+from navgpt_lite.mapping.splicing import as_parts_of
+from navgpt_lite.mapping.window import PixelBox, Window, cover
+from navgpt_lite.road_files.reading import find_road_files
 from navgpt_lite.roads.drawer import Drawer
-from navgpt_lite.roads.geometry import clip, from_segments, simplify, to_pieces
+from navgpt_lite.roads.geometry import Box, Point, clip, to_shapely
 from navgpt_lite.roads.prediction import Prediction
-from navgpt_lite.roads.road import Line, Lines, Road
-from navgpt_lite.roads.tile import Pixels
+from navgpt_lite.roads.road import Lines, Road, Roads, lines_of
 from navgpt_lite.terminal import log, track
 
-Window = tuple[int, int, int, int]  # x0, y0, x1, y1 in scene pixels
-
-PART_SHARE = 0.6  # of a side: a window that is too dense is drawn again as four such parts
-MOST_DIVISIONS = 3
-
-
-@dataclass(frozen=True)
-class _Answer:
-    window: Window
-    drawing: Prediction
-    valid: Mask  # which pixels of the window show ground
+MARGIN_SHARE = 0.25  # of a tile: no seam or known road changes a road from further away
+REACH_M = 8.0  # how far from a known road a model may draw it: its offset, and half its width
+USUAL_TILE_M = 224.0  # of imagery whose scale is unknown
+CLICK_REACHES = 2  # how far from a traced road its start may be
 
 
-def map_roads(model: Drawer, image: ImageSource) -> RoadMap:
-    """Map the roads of an image file, a PIL image or an array."""
-    with open_scene(image, model.tile) as scene:
-        return map_scene(model, scene)
+def map_roads(
+    model: Drawer,
+    image: ImageSource,
+    *,
+    known: Paths | None = None,
+    aoi: str | Path | Box | None = None,
+    resolution: float | None = None,
+    crs: str | None = None,
+) -> RoadMap:
+    """Map the roads of an image or, given `known` road files, those that they lack."""
+    with open_scene(image, model.tile, crs, resolution, aoi and read_area(aoi)) as scene:
+        if known is None:
+            return Mapper(model, scene).roads()
+        known_map = KnownMap(find_road_files(known), [scene], crs, whole=True)
+        mapper = Mapper(model, scene, placed := known_map.on(scene))
+        known_map.check_used()
+        found = mapper.roads()
+        records, unseen = known_map.records(placed, mapper.unseen, everywhere=True)
+        return replace(found, records=records, unseen=unseen)
 
 
-def map_scene(drawer: Drawer, scene: Scene) -> RoadMap:
-    """Map a scene. Memory holds one batch of tiles and the roads, never the whole image."""
-    size_px = drawer.tile.size_px
-    windows = tile_windows(scene.width, scene.height, size_px)
-    views, unfinished = [], 0
-    for answer in _answers(drawer, scene, track(windows, "Mapping tiles"), MOST_DIVISIONS):
-        views.append(_as_view(answer))
-        if not answer.drawing.complete:
-            unfinished += 1
-        elif answer.drawing.unlocated:
-            return RoadMap(scene, answer.drawing)  # all that a presence model can say
-    if unfinished:
-        log.warning(
-            f"The model ran out of tokens on {unfinished:,} part(s) of {scene.name}, so roads "
-            "may be missing there. Train it for longer, or with a higher model.max_tokens."
-        )
-    lines, confidence = (views[0].roads, views[0].confidence) if len(views) == 1 else stitch(views)
-    return RoadMap(scene, Prediction(list(map(Road, lines, confidence)), complete=not unfinished))
+class Mapper:
+    """A model and a scene. Everything is in the scene's pixels, the `known` roads too."""
 
+    def __init__(self, drawer: Drawer, scene: Scene, known: Roads | None = None) -> None:
+        self.drawer, self.scene, self.known = drawer, scene, known
+        self.unseen: Roads = []  # known roads that the last network's imagery did not show
+        self._lines, self._overpasses = self._indexed(known or []), drawer.labels.overpasses
+        self._drawn: dict[Window, Drawing] = {}
+        # A chunk is as many of the model's windows as make one batch.
+        grid, side = drawer.windows, math.isqrt(drawer.tile.batch_tiles)
+        strides = grid.most_strides * max(1, side // grid.most_strides)
+        context = grid.overlap_px // 2 if scene.aoi else 0  # imagery goes on beyond an area
+        self._extent = -context, -context, scene.width + context, scene.height + context
+        self.windows = [Window.whole((0, 0, scene.width, scene.height))]
+        if not is_tile(scene):
+            chunks = replace(grid, most_strides=strides)
+            self.windows = cover(scene.footprint, self._extent, scene.origin, chunks)
 
-def tile_windows(width: int, height: int, size_px: int) -> list[Window]:
-    """Cover a scene, row by row, with tiles that overlap by half or a little more."""
+    def chunk(self, window: Window) -> Chunk:
+        box = shapely.box(*window.box)
+        return Chunk(self.scene, window, self.scene.footprint & box, self._lines.level_in(box))
 
-    def starts(extent: int) -> list[int]:
-        last = max(0, extent - size_px)
-        return np.linspace(0, last, math.ceil(2 * last / size_px) + 1).round().astype(int).tolist()
+    def roads(self, box: PixelBox | None = None) -> RoadMap:
+        """Return the scene's roads, or their parts within `box`. No chunk is drawn twice."""
+        windows = self.windows
+        if box:
+            near = shapely.box(*box).buffer(MARGIN_SHARE * self.scene.tile.size_px)
+            windows = [window for window in windows if near.intersects(shapely.box(*window.core))]
+        for window in track([w for w in windows if w not in self._drawn], "Mapping"):
+            self._drawn[window] = self.chunk(window).draw(self.drawer)
+            if self._drawn[window].unlocated:  # all that a presence model can say
+                del self._drawn[window]
+                return RoadMap(self.scene, Prediction([], unlocated=True), box=box)
+        drawings = [self._drawn[window] for window in windows]
+        roads = list(chain(*self.network(zip(windows, drawings, strict=True))))
+        if box:
+            roads = as_parts_of(clip(lines_of(roads), box), roads)
+        found = Prediction(roads, complete=not any(drawing.unfinished for drawing in drawings))
+        return RoadMap(self.scene, found, self.known, box)
 
-    return [
-        (x, y, min(x + size_px, width), min(y + size_px, height))
-        for y, x in product(starts(height), starts(width))
-    ]
+    def network(self, drawn: Iterable[tuple[Window, Drawing]]) -> Iterator[Roads]:
+        """Join the drawings of `windows`, in order, and yield roads as soon as they are whole."""
+        unseen: Lines = []
+        unfinished = 0
 
+        def cores() -> Iterator[tuple[Box, Roads]]:
+            nonlocal unfinished
+            for window, drawing in drawn:
+                unseen.extend(drawing.unseen)
+                unfinished += drawing.unfinished
+                yield window.core, drawing.roads
 
-def _answers(
-    drawer: Drawer, scene: Scene, windows: Iterable[Window], divisions: int
-) -> Iterator[_Answer]:
-    """Draw each window that shows ground, in parts where the model runs out of tokens."""
-    read = ((box, *scene.read(*box[:2], box[2] - box[0], box[3] - box[1])) for box in windows)
-    with_ground = ((window, pixels, valid) for window, pixels, valid in read if valid.any())
-    for first in with_ground:
-        # The drawer reads each tile as it needs it, so the progress bar follows its work.
-        batch, shown = tee(chain([first], islice(with_ground, drawer.tile.batch_tiles - 1)))
-        drawings = drawer.draw(_as_tile(pixels, drawer.tile.size_px) for _, pixels, _ in shown)
-        for (window, _, valid), drawing in zip(batch, drawings, strict=True):
-            parts = []
-            if divisions and not drawing.complete:
-                parts = list(_answers(drawer, scene, _quarters(window), divisions - 1))
-            # Parts that find nothing do not outweigh the roads that the whole had begun.
-            found = any(part.drawing.roads for part in parts)
-            yield from parts if found else [_Answer(window, drawing, valid)]
+        batches = stitch(cores(), self.scene.tile.size_px)
+        if self.known is not None:
+            batches = iter([conflate(list(chain(*batches)), self._lines, self._overpasses)])
+            self.unseen = self._lines.mostly_among(unseen)
+        yield from batches
+        if unfinished:
+            log.warning(
+                f"The model ran out of tokens on {unfinished:,} part(s) of {self.scene.name}, so "
+                "roads may be missing there. Train it for longer, or with more model.max_tokens."
+            )
 
+    def trace(self, start: Point, joined_to: Lines | None = None) -> Roads:
+        """Return the road through `start`, ending on the known roads and on `joined_to`.
 
-def _quarters(window: Window) -> list[Window]:
-    x0, y0, x1, y1 = window
-    width, height = math.ceil(PART_SHARE * (x1 - x0)), math.ceil(PART_SHARE * (y1 - y0))
-    return [(x, y, x + width, y + height) for y in (y0, y1 - height) for x in (x0, x1 - width)]
+        It runs to the next junction on each side, or as far as a few tiles show it.
+        """
+        grid, here = self.drawer.windows, shapely.Point(start)
+        if not self.scene.footprint.intersects(here):
+            return []
+        window = Window.whole((0, 0, self.scene.width, self.scene.height))
+        if not is_tile(self.scene):
+            # Half a stride each way, with the overlaps, makes a window of two strides.
+            near = here.buffer(grid.stride_px / 2) & self.scene.footprint
+            one = replace(grid, most_strides=max(self._extent))
+            (window,) = cover(near, self._extent, self.scene.origin, one)
+        box = shapely.box(*window.box)
+        others = self._indexed([*(self.known or []), *map(Road, joined_to or [])])
+        chunk = Chunk(self.scene, window, self.scene.footprint & box, others.level_in(box), start)
+        roads = conflate(chunk.draw(self.drawer).roads, others, self._overpasses)
+        tree = shapely.STRtree(to_shapely(lines_of(roads)))
+        nearest = tree.query_nearest(here, CLICK_REACHES * others.reach_px, all_matches=False)
+        return [roads[number] for number in nearest]
 
-
-def _as_tile(pixels: Pixels, size_px: int) -> Pixels:
-    """Fill a small window out with its mean colour, which keeps the scale and adds no roads."""
-    height, width, _ = pixels.shape
-    if height == width == size_px:
-        return pixels
-    tile = np.full((size_px, size_px, 3), pixels.mean(axis=(0, 1)), np.uint8)
-    tile[:height, :width] = pixels
-    return tile
-
-
-def _as_view(answer: _Answer) -> View:
-    drawn = answer.drawing.roads
-    parts = [(part, r.confidence) for r in drawn for part in _on_ground(r.line, answer.valid)]
-    origin = answer.window[:2]
-    return View(answer.window, [part + origin for part, _ in parts], [sure for _, sure in parts])
-
-
-def _on_ground(road: Line, valid: Mask) -> Lines:
-    height, width = valid.shape
-    parts = clip([road], (0, 0, width, height))
-    if valid.all():
-        return parts
-    pieces, _ = to_pieces(parts, 1.0)
-    x, y = pieces.mean(axis=1).astype(int).clip(0, (width - 1, height - 1)).T
-    return parts if valid[y, x].all() else simplify(from_segments(pieces[valid[y, x]]), 1e-6)
+    def _indexed(self, known: Roads) -> KnownLines:
+        tile_px = self.scene.tile.size_px
+        pixel_m = self.scene.pixel_m or USUAL_TILE_M / tile_px
+        reach_px = max(REACH_M / pixel_m, REACH_SHARE * tile_px)
+        return KnownLines(known, reach_px)

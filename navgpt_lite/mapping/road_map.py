@@ -1,29 +1,34 @@
 """The roads of one image: the result of mapping, ready to save, show or route on."""
 
 import io
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
-from math import ceil
 from pathlib import Path
 from typing import Any
 
 import networkx as nx
-import numpy as np
 from PIL import Image
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.scene import Scene
-from navgpt_lite.road_files import export
+from navgpt_lite.mapping.picture import Picture
+from navgpt_lite.mapping.summary import Summary
+from navgpt_lite.mapping.window import PixelBox
+from navgpt_lite.road_files import writing
+from navgpt_lite.road_files.pixel_csv import write_pixel_csv
 from navgpt_lite.roads.captions import write_caption
-from navgpt_lite.roads.overlay import overlay
 from navgpt_lite.roads.prediction import Prediction
-from navgpt_lite.roads.road import Lines, lines_of
+from navgpt_lite.roads.road import Lines, Roads, lines_of
 
-LARGEST_OVERLAY_PX = 4096
-OVERLAY_BLOCK_PX = 1024
 PRESENCE_ONLY = "this model was trained only to say whether there is a road"
 NOTHING_DRAWN = f"{PRESENCE_ONLY}. Use one trained with model.task=coords."
+
+
+def exported(scene: Scene, roads: Roads) -> Roads:
+    """Return a scene's roads in longitude and latitude, or else in its file's own pixels."""
+    lines = (scene.to_lonlat if scene.crs else scene.to_source)(lines_of(roads))
+    return [road.along(line) for road, line in zip(roads, lines, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +37,10 @@ class RoadMap:
 
     scene: Scene
     prediction: Prediction  # in scene pixels, at the model's resolution
+    known: Roads | None = None  # in scene pixels; the prediction then holds only the new roads
+    box: PixelBox | None = None  # the part of the scene that was asked for
+    records: Roads | None = None  # the known map as its files have it, to be merged with
+    unseen: Container[int] = ()  # the places in `records` of roads that the imagery does not show
 
     @property
     def scene_roads(self) -> Lines:
@@ -42,63 +51,90 @@ class RoadMap:
         return [road.confidence for road in self.prediction.roads]
 
     @property
+    def attributes(self) -> list[dict[str, Any]]:
+        return [dict(road.attributes) for road in self.prediction.roads]
+
+    @property
     def caption(self) -> str | None:
         """The paper's caption, or None for the roads of an image that is larger than a tile."""
-        is_tile = max(self.scene.width, self.scene.height) <= self.scene.tile.size_px
-        return write_caption(self.prediction) if is_tile or self.prediction.unlocated else None
+        left, top, right, bottom = self.box or (0, 0, self.scene.width, self.scene.height)
+        if (
+            max(right - left, bottom - top) > self.scene.tile.size_px
+            and not self.prediction.unlocated
+        ):
+            return None
+        return write_caption(replace(self.prediction, roads=self._in_box(self.prediction.roads)))
 
     @cached_property
-    def layer(self) -> export.RoadLayer:
-        return export.RoadLayer.of(self.scene, self.scene_roads, self.confidence)
-
-    @property
     def roads(self) -> Lines:
         """The roads in the pixels of the image as it was given."""
-        return self.layer.pixels
+        lines = self.scene.to_source(self.scene_roads)
+        return [line.round(writing.PIXEL_DECIMALS) for line in lines]
 
-    @property
+    @cached_property
     def lengths(self) -> list[float]:
         """In metres if the image is georeferenced, and otherwise in pixels."""
-        return self.layer.lengths
+        return [writing.road_length(road.line, self._lonlat) for road in self._exported]
 
     def geojson(self) -> dict[str, Any]:
         """Return a FeatureCollection in longitude and latitude, or else in pixels."""
-        return export.as_geojson(self.layer)
+        return writing.as_geojson(self._exported, self._lonlat)
 
     def graph(self) -> nx.MultiDiGraph:
         """Return each road as an edge in both directions; route with `weight="length"`."""
-        return export.as_graph(self.layer)
+        return writing.as_graph(self._exported, self._lonlat)
 
-    def overlay(self) -> Image.Image:
-        """Return the roads drawn over the scene, shrunk by a whole factor if it is very large."""
-        width, height = self.scene.width, self.scene.height
-        factor = ceil(max(width, height) / LARGEST_OVERLAY_PX)
-        block = ceil(OVERLAY_BLOCK_PX / factor) * factor
-        backdrop = Image.new("RGB", (ceil(width / factor), ceil(height / factor)))
-        for y, x in product(range(0, height, block), range(0, width, block)):
-            pixels, _ = self.scene.read(x, y, min(block, width - x), min(block, height - y))
-            backdrop.paste(Image.fromarray(pixels).reduce(factor), (x // factor, y // factor))
-        return overlay(np.asarray(backdrop), [road / factor for road in self.scene_roads])
+    def overlay(self, colour_by: str | None = None) -> Image.Image:
+        """Return the roads over the imagery: in orange or by an attribute, known ones in blue."""
+        return self._picture(colour_by).finished()
 
-    def save(self, path: str | Path) -> None:
-        """Write the roads or their overlay; the suffix of `path` picks the format."""
+    def save(self, path: str | Path, *, merged: bool = False) -> None:
+        """Write the roads or their overlay, by the suffix. `merged` adds the known roads."""
         path = Path(path).expanduser()
         if self.prediction.unlocated:
             raise UserError(NOTHING_DRAWN)
-        if path.suffix.lower() in export.PICTURE_SUFFIXES:
-            export.write_picture(self.overlay(), path)
+        if path.suffix.lower() in writing.PICTURE_SUFFIXES:
+            self._picture(None).save(path)
+        elif path.suffix.lower() == ".csv" and not merged:
+            write_pixel_csv(
+                path, [(Path(self.scene.name).stem, self.scene.source_size, self.roads)]
+            )
         else:
-            export.write_roads([self.layer], path)
+            known = self.records or exported(self.scene, self.known or [])
+            roads, lonlat = self._exported, self._lonlat
+            writing.write_roads(
+                path, roads, lonlat=lonlat, known=known, merged=merged, unseen=self.unseen
+            )
 
     def summary(self) -> str:
-        count, total = len(self.lengths), sum(self.lengths)
-        extent = f"{total / 1000:,.2f} km" if self.scene.crs else f"{total:,.0f} px"
-        return f"{count:,} road{'' if count == 1 else 's'}, {extent}"
+        summary = Summary(self.scene, self.known)
+        summary.add(self.prediction.roads, self._exported)
+        return str(summary)
 
     def __repr__(self) -> str:
         return f"<RoadMap of {self.scene.name}: {self.summary()}>"
 
     def _repr_png_(self) -> bytes:
         picture = io.BytesIO()
-        self.overlay().save(picture, "PNG")
+        self.overlay().save(picture, "PNG", compress_level=1)
         return picture.getvalue()
+
+    @property
+    def _lonlat(self) -> bool:
+        return self.scene.crs is not None
+
+    @cached_property
+    def _exported(self) -> Roads:
+        return exported(self.scene, self.prediction.roads)
+
+    def _in_box(self, roads: Roads) -> Roads:
+        return [road.along(road.line - self.box[:2]) for road in roads] if self.box else roads
+
+    def _picture(self, attribute: str | None) -> Picture:
+        values = {row[attribute] for row in self.attributes if attribute and attribute in row}
+        if attribute and self.attributes and not values:
+            raise UserError(f"no road has a value of {attribute!r} to be coloured by.")
+        scene = self.scene.crop(*self.box) if self.box else self.scene
+        picture = Picture(scene, self._in_box(self.known or []), attribute, sorted(values, key=str))
+        picture.draw(self._in_box(self.prediction.roads))
+        return picture

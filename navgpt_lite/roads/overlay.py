@@ -12,7 +12,7 @@ TRUTH_COLOUR = "#35c3ff"
 NODE_COLOUR = "#ffffff"
 OUTLINE_COLOUR = "#000000"
 LINE_PX = 2
-LARGE_IMAGE_PX = 1000  # lines thicken by a pixel for each of these
+LARGE_IMAGE_PX = 2000  # lines thicken by a pixel for each of these
 
 
 def overlay(image: Pixels, roads: Lines, truth: Lines | None = None) -> Image.Image:
@@ -21,14 +21,23 @@ def overlay(image: Pixels, roads: Lines, truth: Lines | None = None) -> Image.Im
     A white dot marks each junction and dead end of `roads`.
     """
     picture = Image.fromarray(image).convert("RGB")
-    pen = ImageDraw.Draw(picture)
-    width = LINE_PX + max(picture.size) // LARGE_IMAGE_PX
-    for lines, colour, line_px in (
-        (truth, TRUTH_COLOUR, 2 * width + 1),
-        (roads, ROAD_COLOUR, width),
-    ):
-        for line in lines or []:
-            pen.line(line.ravel().tolist(), colour, line_px, joint="curve")
-    for node in degrees(roads):
-        pen.circle(node, width + 0.5, NODE_COLOUR, OUTLINE_COLOUR)
+    draw_lines(picture, truth or [], TRUTH_COLOUR, wide=True)
+    draw_lines(picture, roads, ROAD_COLOUR)
+    draw_nodes(picture, roads)
     return picture
+
+
+def draw_lines(picture: Image.Image, lines: Lines, colour: str, wide: bool = False) -> None:
+    pen, width = ImageDraw.Draw(picture), _line_px(picture)
+    for line in lines:
+        pen.line(line.ravel().tolist(), colour, 2 * width + 1 if wide else width, joint="curve")
+
+
+def draw_nodes(picture: Image.Image, lines: Lines) -> None:
+    pen, radius = ImageDraw.Draw(picture), _line_px(picture) + 0.5
+    for node in degrees(lines):
+        pen.circle(node, radius, NODE_COLOUR, OUTLINE_COLOUR)
+
+
+def _line_px(picture: Image.Image) -> int:
+    return LINE_PX + max(picture.size) // LARGE_IMAGE_PX

@@ -1,0 +1,172 @@
+"""The unit of work: a square of ground that any worker can draw by itself."""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from itertools import chain, product
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from navgpt_lite.geo.nodata import Mask, on_valid_ground
+from navgpt_lite.geo.scene import Scene
+from navgpt_lite.mapping.drawing import Drawing
+from navgpt_lite.mapping.seams import REACH_SHARE, stitch
+from navgpt_lite.mapping.splicing import as_parts_of
+from navgpt_lite.mapping.window import PixelBox, Window, cover
+from navgpt_lite.roads.attributes import inherit
+from navgpt_lite.roads.drawer import Drawer
+from navgpt_lite.roads.geometry import (
+    Point,
+    clip,
+    from_shapely,
+    split_at_junctions,
+    to_shapely,
+)
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.prompt import Prompt
+from navgpt_lite.roads.repair import connect, drop_stubs, join_loose_ends
+from navgpt_lite.roads.road import Lines, Roads, lines_of
+from navgpt_lite.roads.tile import Pixels
+
+PART_SHARE = 0.6  # of a side: a tile that is too dense is drawn again as four such parts
+MOST_DIVISIONS = 3
+COLOUR_STEP = 61  # pixels from one sample of the mean colour to the next
+SEEN_CONFIDENCE = 0.2  # a known road that shows less clearly is not in the imagery
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Everything is in the scene's pixels."""
+
+    scene: Scene
+    window: Window
+    area: shapely.Geometry  # the part of the window that is to be mapped
+    known: Lines = field(default_factory=list)
+    start: Point | None = None
+    in_mosaic: bool = False  # an image that cannot be read is then a fault, and not the end
+
+    def key(self, model_fingerprint: str) -> str:
+        """Return a name that changes with anything that the drawing depends on."""
+        imagery = self.scene.fingerprint_of(self.window.box)
+        facts = model_fingerprint, imagery, self.window, self.area.wkt
+        shapes = b"".join(shapely.to_wkb(to_shapely(self.known)))
+        return hashlib.sha256(repr(facts).encode() + shapes).hexdigest()[:32]
+
+    def draw(self, drawer: Drawer) -> Drawing:
+        """Draw the chunk's windows in one batch, and join them."""
+        windows = [self.window]
+        if not is_tile(self.scene):
+            windows = cover(self.area, self.window.box, self.scene.origin, drawer.windows)
+        sheet = _Sheet(self, drawer)
+        roads = sheet.joined(windows, MOST_DIVISIONS)
+        unseen = clip(sheet.unseen, self.window.core)
+        roads = _within(roads, self.area)
+        return Drawing(roads, unseen, sheet.unfinished, sheet.unlocated, sheet.faults)
+
+
+def is_tile(scene: Scene) -> bool:
+    return max(scene.width, scene.height) <= scene.tile.size_px
+
+
+class _Sheet:
+    """A chunk's pixels, and what the model has said about them besides its roads."""
+
+    def __init__(self, chunk: Chunk, drawer: Drawer) -> None:
+        self.chunk, self.drawer, self.tile_px = chunk, drawer, drawer.tile.size_px
+        self.faults: list[str] = []
+        self.pixels, self.ground = chunk.scene.read(
+            *chunk.window.box[:2], *chunk.window.size, self.faults if chunk.in_mosaic else None
+        )
+        self.unseen: Lines = []
+        self.unfinished, self.unlocated = 0, False
+
+    def joined(self, windows: list[Window], divisions: int) -> Roads:
+        shown = [window for window in windows if self._ground(window.box).any()]
+        images = (self._image(window.box) for window in shown)
+        answers = self.drawer.draw(images, map(self._prompt, shown)) if shown else []
+        drawn = [self._roads(*pair, divisions) for pair in zip(shown, answers, strict=True)]
+        cores = [window.core for window in shown]
+        return list(chain(*stitch(zip(cores, drawn, strict=True), self.tile_px)))
+
+    def _roads(self, window: Window, answer: Prediction, divisions: int) -> Roads:
+        corner, seen = np.array(window.box[:2]), answer.seen or []
+        self.unlocated |= answer.unlocated and answer.complete
+        faint = [road.line + corner for road in seen if road.confidence < SEEN_CONFIDENCE]
+        self.unseen += clip(faint, window.core)
+        if not answer.complete:
+            unfinished = self.unfinished
+            # Parts that find nothing do not outweigh the roads that the whole had begun.
+            can_divide = divisions and max(window.size) <= self.tile_px
+            if can_divide and (parts := self.joined(_quarters(window.box), divisions - 1)):
+                return parts
+            self.unfinished = unfinished + 1
+        roads = [road.along(road.line + corner) for road in answer.roads]
+        is_caption = is_tile(self.chunk.scene) and window == self.chunk.window
+        if self.drawer.windows.most_strides == 1 and not is_caption:
+            roads = self._connected(roads)
+        return as_parts_of(self._on_ground(lines_of(roads), window.box), roads)
+
+    def _connected(self, roads: Roads) -> Roads:
+        """Make a network of the loose lines of a model that draws single tiles."""
+        snap_px = REACH_SHARE * self.tile_px
+        if not self.drawer.labels.overpasses:
+            return inherit(connect(lines_of(roads), snap_px), roads)
+        joined = join_loose_ends(split_at_junctions(lines_of(roads)), snap_px)
+        return inherit(drop_stubs(joined, snap_px), roads)
+
+    def _on_ground(self, lines: Lines, box: PixelBox) -> Lines:
+        ground = self._ground(box)
+        xs, ys = (np.flatnonzero(ground.any(axis=axis)) + box[axis] for axis in (0, 1))
+        bounds = xs[0], ys[0], xs[-1] + 1, ys[-1] + 1
+        if self._ground(bounds).all():  # as it mostly is, and this is many times quicker
+            return clip(lines, bounds)
+        return on_valid_ground(lines, ground, box[:2])
+
+    def _place(self, box: PixelBox) -> tuple[slice, slice]:
+        left, top = self.chunk.window.box[:2]
+        return np.s_[box[1] - top : box[3] - top, box[0] - left : box[2] - left]
+
+    def _ground(self, box: PixelBox) -> Mask:
+        return self.ground[self._place(box)]
+
+    def _padded(self, array: NDArray, box: PixelBox) -> NDArray:
+        part = array[self._place(box)]
+        short = [(0, max(0, self.tile_px - side)) for side in part.shape[:2]]
+        return np.pad(part, short + [(0, 0)] * (part.ndim - 2))
+
+    def _image(self, box: PixelBox) -> Pixels:
+        """Return at least a tile. Where there is no ground is the mean colour, with no road."""
+        image, ground = self._padded(self.pixels, box), self._padded(self.ground, box)
+        if not ground.all():
+            image[~ground] = image.reshape(-1, 3)[np.flatnonzero(ground)[::COLOUR_STEP]].mean(0)
+        return image
+
+    def _prompt(self, window: Window) -> Prompt:
+        (left, top, *_), start = window.box, self.chunk.start
+        known = [line - (left, top) for line in self._on_ground(self.chunk.known, window.box)]
+        at = start and (start[0] - left, start[1] - top)
+        return Prompt(known, at, self._padded(self.ground, window.box))
+
+
+def _quarters(box: PixelBox) -> list[Window]:
+    def halves(low: int, high: int) -> list[tuple[int, int, float, float]]:
+        side, middle = math.ceil(PART_SHARE * (high - low)), (low + high) / 2
+        return [(low, low + side, low, middle), (high - side, high, middle, high)]
+
+    return [
+        Window((x[0], y[0], x[1], y[1]), (x[2], y[2], x[3], y[3]))
+        for y, x in product(halves(*box[1::2]), halves(*box[::2]))
+    ]
+
+
+def _within(roads: Roads, area: shapely.Geometry) -> Roads:
+    lines = to_shapely(lines_of(roads))
+    shapely.prepare(area)
+    return [
+        part
+        for road, line, inside in zip(roads, lines, shapely.covers(area, lines), strict=True)
+        for part in ([road] if inside else map(road.along, from_shapely(line & area)))
+        if len(part.line) > 1
+    ]
