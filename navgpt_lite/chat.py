@@ -9,22 +9,32 @@ from navgpt_lite.cli import run_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an adapter or merged folder, or a Hub id")
-    parser.add_argument("image", nargs="?", metavar="IMAGE", help="a tile, a scene or a folder")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="an adapter or merged folder, or a Hub id")
+    add("image", nargs="?", metavar="IMAGE", help="a tile, a scene, a folder or a URL")
+    add("--known", nargs="+", metavar="ROADS", help="the map that you have, to ask what it lacks")
+    add("--vlm", metavar="MODEL", help="the image-text model for other questions (SmolVLM-256M)")
+    add("--aoi", metavar="AREA", help="as for predict")
+    add("--resolution", type=float, metavar="M", help="as for predict")
+    add("--crs", help="as for predict")
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.geo.pairing import find_files
-    from navgpt_lite.geo.raster import RASTER_SUFFIXES, open_raster
+    from navgpt_lite.geo.sources.finding import find_images
+    from navgpt_lite.road_files.reading import find_road_files
 
-    if args.image:  # a wrong path is reported before the model's weights are fetched
-        open_raster(find_files(args.image, RASTER_SUFFIXES)[0]).close()
+    # A wrong path is reported before the model's weights are fetched.
+    if args.image:
+        find_images([args.image])
+    if args.known:
+        find_road_files(args.known)
 
     from navgpt_lite.adapters.adapter import load_model
     from navgpt_lite.conversation.conversation import Conversation
     from navgpt_lite.conversation.repl import Repl
 
-    Repl(Conversation(load_model(args.model), args.image)).run()
+    options = {name: getattr(args, name) for name in ("known", "vlm", "aoi", "resolution", "crs")}
+    Repl(Conversation(load_model(args.model), args.image, **options)).run()
 
 
 if __name__ == "__main__":

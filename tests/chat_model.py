@@ -43,6 +43,12 @@ def learned_folder(root, encoder, lm):
     return folder
 
 
+def without_downloads(monkeypatch, vlm):
+    """Chat with no sentence encoder, and with the vision-language model in the folder `vlm`."""
+    monkeypatch.setattr("navgpt_lite.conversation.reading.intents.ENCODER", str(vlm / "absent"))
+    monkeypatch.setattr("navgpt_lite.conversation.vlm.DEFAULT_VLM", str(vlm))
+
+
 def write_vlm(folder):
     """Write a random LLaVA, which reads bytes."""
     vocab = {piece: i for i, piece in enumerate(sorted(ByteLevel.alphabet()))}

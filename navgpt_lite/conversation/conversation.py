@@ -1,108 +1,123 @@
 """A conversation about one tile at a time.
 
-The model draws a tile once, and every answer about its roads is read from that drawing, so the
-answers agree. Any other question goes to a vision-language model, which sees the tile.
+Questions about the roads are measured on the network that `predict` would draw, so the answers
+agree. Any other question goes to a vision-language model, which sees the tile.
 """
 
-import hashlib
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
-
-from navgpt_lite.conversation.questions import Kind, question_reader
+from navgpt_lite.conversation.answer import Answer
+from navgpt_lite.conversation.measurement import measure
+from navgpt_lite.conversation.network import Network
+from navgpt_lite.conversation.phrasing import obstacle
+from navgpt_lite.conversation.query import Place, Query
+from navgpt_lite.conversation.reading.question_reader import QuestionReader
 from navgpt_lite.conversation.turn import Turn
+from navgpt_lite.conversation.view import View
 from navgpt_lite.conversation.vlm import Vlm
 from navgpt_lite.errors import UserError
-from navgpt_lite.geo.crop import Crop
-from navgpt_lite.geo.pairing import find_files
-from navgpt_lite.geo.projection import LONLAT, apply
-from navgpt_lite.geo.raster import RASTER_SUFFIXES
+from navgpt_lite.geo.area import around, read_area
+from navgpt_lite.geo.pairing import Paths
 from navgpt_lite.geo.scene import ImageSource, Scene, open_scene
-from navgpt_lite.mapping.mapper import map_scene
+from navgpt_lite.geo.sources.finding import find_images, is_service
+from navgpt_lite.mapping.chunk import is_tile
+from navgpt_lite.mapping.known_map import KnownMap
+from navgpt_lite.mapping.mapper import USUAL_TILE_M, Mapper
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, PRESENCE_ONLY, RoadMap
-from navgpt_lite.mapping.stitching import SNAP_PX
-from navgpt_lite.model.road_model import RoadModel
-from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, write_caption
+from navgpt_lite.mapping.seams import REACH_SHARE
+from navgpt_lite.road_files.reading import find_road_files
+from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.roads.drawer import Drawer
-from navgpt_lite.roads.geometry import Point, length
+from navgpt_lite.roads.geometry import Box, Point, length
 from navgpt_lite.roads.prediction import Prediction
-from navgpt_lite.roads.repair import connect
-from navgpt_lite.roads.road import Road
-from navgpt_lite.roads.routing import shortest_way
-from navgpt_lite.roads.tile import Pixels
 
-HOW_TO_ROUTE = "For the shortest way and its length, give both ends to /route, as X,Y X,Y."
+MOST_WHOLE_TILES = 1000  # in area: a larger image is a job for `predict`
+SERVICE_TILES = 3  # a side of the scene that is fetched from a service, around a place
 
 
 class Conversation:
     """Questions about the open image, and any others. `turns` holds what was said."""
 
-    def __init__(self, model: RoadModel, image: ImageSource | None = None) -> None:
-        self.model, self.vlm = model, Vlm()
+    def __init__(
+        self,
+        model: Drawer,
+        image: ImageSource | None = None,
+        *,
+        known: Paths | None = None,
+        vlm: str | None = None,
+        aoi: str | Path | Box | None = None,
+        resolution: float | None = None,
+        crs: str | None = None,
+    ) -> None:
+        self.model, self.vlm, self.reader = model, Vlm(vlm), QuestionReader(model.labels)
         self.turns: list[Turn] = []
-        self.queued: list[Path] = []  # the rest of the open folder
-        self._drawer = _DrawnOnce(model)
-        self._view: Crop | None = None
-        self._found: RoadMap | None = None
+        self.queued: list[Path | str] = []  # the rest of the open folder
+        self.service: str | None = None  # imagery with no bounds, which `goto` opens a piece of
+        self._known, self._crs = known and find_road_files(known), crs
+        self._aoi = read_area(aoi) if aoi else None
+        self._open = partial(open_scene, tile=model.tile, crs=crs, resolution_m=resolution)
+        self._view: View | None = None
+        self._networks: dict[View, Network] = {}
+        self._talk: list[tuple[str, str]] = []  # with the vision-language model, about this view
         if image is not None:
             self.open(image)
 
     @property
-    def view(self) -> Crop:
+    def view(self) -> View:
         """The tile that is being talked about."""
+        if self._view is None and self.service:
+            raise UserError("a service has no middle. Go to a place (in chat, /goto LON,LAT).")
         if self._view is None:
             raise UserError("no image is open. Open one first (in chat, /open PATH).")
         return self._view
 
     def open(self, image: ImageSource) -> None:
         """Look at a tile, at the middle of a larger scene, or at the first image of a folder."""
-        if isinstance(image, str | Path) and Path(image).expanduser().is_dir():
-            self.queued = find_files(image, RASTER_SUFFIXES)
-            self.next()
+        if not isinstance(image, str | Path):
+            self._look_at(self._open(image))
+            self.queued, self.service = [], None
+        elif isinstance(image, str) and is_service(image) and not self._aoi:
+            self.queued, self.service, self._view = [], image, None
         else:
-            self._look_at(image)
-            self.queued = []
+            self.queued = find_images([image])
+            self.next()
 
     def next(self) -> None:
         """Look at the folder's next image. If that cannot be read, the next call passes it."""
         if not self.queued:
             raise UserError("there is no next image. Open a folder to step through.")
-        self._look_at(self.queued.pop(0))
+        self._look_at(self._open(self.queued.pop(0), aoi=self._aoi))
+        self.service = None
 
     def goto(self, x: float, y: float, *, lonlat: bool = False) -> None:
         """Look at the tile around a pixel of the image file, or a longitude and latitude."""
-        scene = self.view.whole
-        if lonlat:
-            self._view = Crop(scene, *_from_lonlat(scene, (x, y), scene.name))
-        else:
-            _check_inside((x, y), *scene.source_size, scene.name)
-            self._view = Crop(scene, *apply(~scene.scale, np.array((x, y))))
+        if self.service and lonlat:
+            tile = self.model.tile
+            tile_m = tile.size_px * tile.resolution_m if tile.resolution_m else USUAL_TILE_M
+            self._look_at(self._open(self.service, aoi=around(x, y, SERVICE_TILES * tile_m / 2)))
+        scene = self.view.scene
+        self._move(View.around(scene, *View.whole(scene).locate(Place((x, y), lonlat))))
 
     def roads(self) -> RoadMap:
-        """Return the roads of the tile in view."""
-        if self._found is None or self._found.scene is not self.view:
-            self._found = map_scene(self._drawer, self.view)
-        return self._found
+        """Return the roads of the tile in view or, with a known map, those that it lacks."""
+        return self._roads(self.view)
 
     def route(self, start: Point, end: Point, *, lonlat: bool = False) -> RoadMap:
         """Return the shortest way along the tile's roads, as a map of that one road.
 
         The ends are in the tile's pixels, as in its caption, and move to the nearest road.
         """
-        if lonlat:
-            start, end = (_from_lonlat(self.view, place, "this tile") for place in (start, end))
-        for place in (start, end):
-            _check_inside(place, self.view.width, self.view.height, "this tile")
-        found = self.roads()
-        if found.prediction.unlocated:
+        if self.roads().prediction.unlocated:
             raise UserError(NOTHING_DRAWN)
-        way = shortest_way(connect(found.scene_roads, SNAP_PX), start, end)
-        if way is None:
+        query = Query("route", places=(Place(start, lonlat), Place(end, lonlat)))
+        if not (ways := self.network(self.view).select(query)):
             raise UserError("no drawn roads join those two places. Pick two on joined roads.")
-        if not length(way):
+        if not length(ways[0].line):
             raise UserError("both places are nearest to one point of a road. Pick two apart.")
-        return RoadMap(self.view, Prediction([Road(way, min(found.confidence))]))
+        return RoadMap(self.view.scene, Prediction(ways), box=self.view.box)
 
     def ask(self, question: str) -> str:
         """Return the answer to a question."""
@@ -110,89 +125,86 @@ class Conversation:
 
     def stream(self, question: str) -> Generator[str, None, None]:
         """Yield the answer in pieces. If it is stopped, what was said so far is remembered."""
-        kind, said = question_reader().kind(question), ""
-        about_roads = kind != "other"
-        pieces = [self._answer(kind)] if about_roads else self._reply(self.turns, question)
+        if answers := self.measure(question):
+            yield " ".join(answer.text for _, answer in answers)
+        else:
+            yield from self.reply(question)
+
+    def measure(self, question: str) -> list[tuple[View, Answer]]:
+        """Answer each question about the roads in a line, or none if it asks anything else."""
+        answers = [self.answer(query) for query in self.reader.read(question)]
+        if answers:
+            self.turns.append(Turn(question, " ".join(a.text for _, a in answers), True))
+        return answers
+
+    def answer(self, query: Query) -> tuple[View, Answer]:
+        view = self.view
+        if query.whole and not is_tile(view.scene):
+            view = View.whole(view.scene)
+        if text := obstacle(query, self.reader.legend, view, bool(self._known)):
+            return view, Answer(text)
+        if self._roads(view).prediction.unlocated:
+            is_plain = query.kind == "presence" and not query.is_narrowed
+            more = "" if is_plain else f", and cannot tell more: {PRESENCE_ONLY}."
+            return view, Answer(ROAD_FOUND + more)
+        return view, measure(query, self.network(view))
+
+    def reply(self, question: str) -> Generator[str, None, None]:
+        """Yield the vision-language model's answer, after its name."""
+        said = ""
         try:
-            for piece in pieces:
+            for piece in self.vlm.reply(self._view and self._view.pixels, self._talk, question):
                 said += piece
                 yield piece
         finally:
             if said:
-                self.turns.append(Turn(question, said, about_roads))
+                self.turns.append(Turn(question, said, False))
+                self._talk.append((question, said.removeprefix(self.vlm.mark)))
 
     def base(self) -> Generator[str, None, None]:
-        """Yield the vision-language model's answer to the last question, asked on its own."""
+        """Yield the untuned model's answer to the last question alone, about the same image."""
         if not self.turns:
             raise UserError("there is no question to repeat. Ask one first.")
-        return self._reply([], self.turns[-1].question)
+        return self.vlm.reply(self._view and self._view.pixels, [], self.turns[-1].question)
 
     def reset(self) -> None:
         """Forget what was said. The image stays open."""
-        self.turns = []
+        self.turns, self._talk = [], []
+        self.reader.forget()
 
-    def _look_at(self, image: ImageSource) -> None:
-        scene = open_scene(image, self.model.tile)
-        self._view = Crop(scene, scene.width / 2, scene.height / 2)
+    def network(self, view: View) -> Network:
+        """Return the roads of a view of the open image, with the known ones."""
+        if view not in self._networks:
+            roads, model = self._roads(view).prediction.roads, self.model
+            # A model that draws single tiles gives loose lines, which its caption keeps so.
+            is_loose = model.windows.most_strides == 1 and is_tile(view.scene) and not self._known
+            snap_px = REACH_SHARE * model.tile.size_px * is_loose
+            trace = cache(Mapper(model, view.scene).trace)
+            network = Network(view, self.reader.legend, roads, trace, snap_px)
+            if self._mapper.known is not None:
+                network = network.with_known(self._mapper.known, self._mapper.unseen)
+            self._networks[view] = network
+        return self._networks[view]
 
-    def _reply(self, turns: list[Turn], question: str) -> Generator[str, None, None]:
-        own = [(turn.question, turn.answer) for turn in turns if not turn.about_roads]
-        return self.vlm.reply(self._view and self._view.pixels, own, question)
+    def _roads(self, view: View) -> RoadMap:
+        width, height = view.size
+        if width * height > MOST_WHOLE_TILES * self.model.tile.size_px**2:
+            raise UserError(f"{view.scene.name} is too large to map in chat. Use predict.")
+        if view not in self._maps:
+            self._maps[view] = self._mapper.roads(None if is_tile(view.scene) else view.box)
+        return self._maps[view]
 
-    def _answer(self, kind: Kind) -> str:
-        found = self.roads()
-        caption = write_caption(found.prediction)
-        if not (found.prediction.roads or found.prediction.unlocated):
-            return NO_ROADS
-        if kind == "presence":
-            return ROAD_FOUND
-        if found.prediction.unlocated:
-            return f"{ROAD_FOUND} ({PRESENCE_ONLY})"
-        if kind == "route":
-            return HOW_TO_ROUTE
-        count = f"Found {len(found.roads)} road{'s' * (len(found.roads) > 1)}."
-        if kind == "length":
-            lengths = found.lengths or [0.0]  # a road written in digits may be a single point
-            total, longest = (with_unit(pick(lengths), self.view) for pick in (sum, max))
-            return f"{count} In all: {total}. The longest: {longest}."
-        return count if kind == "count" else caption
+    def _look_at(self, scene: Scene) -> None:
+        view, known = View.around(scene, scene.width / 2, scene.height / 2), None
+        if self._known:
+            known_map = KnownMap(self._known, [scene], self._crs)
+            known = known_map.on(scene)
+            known_map.check_used()
+        self._move(view)
+        self._mapper, self._networks = Mapper(self.model, scene, known), {}
+        self._maps: dict[View, RoadMap] = {}
 
-
-class _DrawnOnce:
-    """A drawer that knows a tile by its pixels, so none is encoded twice and none goes stale."""
-
-    def __init__(self, drawer: Drawer) -> None:
-        self.tile, self._drawer = drawer.tile, drawer
-        self._drawn: dict[bytes, Prediction] = {}
-
-    def draw(self, images: Iterable[Pixels]) -> list[Prediction]:
-        keyed = [(hashlib.sha256(image.tobytes()).digest(), image) for image in images]
-        new = {key: image for key, image in keyed if key not in self._drawn}
-        self._drawn |= zip(new, self._drawer.draw(new.values()), strict=True)
-        return [self._drawn[key] for key, _ in keyed]
-
-
-def with_unit(road_length: float, scene: Scene) -> str:
-    return f"{road_length:,.0f} {'m' if scene.crs else 'px'}"
-
-
-def _check_inside(pixel: Point, width: int, height: int, name: str) -> None:
-    if not (0 <= pixel[0] <= width and 0 <= pixel[1] <= height):
-        raise UserError(
-            f"pixel {pixel} is outside {name}. Give x from 0 to {width} and y from 0 to {height}."
-        )
-
-
-def _from_lonlat(scene: Scene, place: Point, name: str) -> Point:
-    if not scene.crs:
-        raise UserError(f"{scene.name} is not georeferenced. Give pixels, as whole numbers.")
-    with np.errstate(invalid="ignore"):  # a place that is nowhere on Earth is NaN
-        x, y = scene.from_map(np.array([place], float), LONLAT)[0].tolist()
-    if not (0 <= x <= scene.width and 0 <= y <= scene.height):
-        corners = np.array([(0, 0), (1, 0), (0, 1), (1, 1)]) * (scene.width, scene.height)
-        lons, lats = scene.to_map(corners, LONLAT).T
-        raise UserError(
-            f"{place} is outside {name}. Give a longitude from {lons.min():.5f} to "
-            f"{lons.max():.5f}, then a latitude from {lats.min():.5f} to {lats.max():.5f}."
-        )
-    return x, y
+    def _move(self, view: View) -> None:
+        _ = view.pixels  # a damaged file is refused before the old view is given up
+        self._view, self._talk = view, []
+        self.reader.last = replace(self.reader.last, places=(), traced=False, whole=False)

@@ -16,18 +16,22 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.output import create_output
 from rich.console import Console
 
-from navgpt_lite.conversation.conversation import Conversation, with_unit
-from navgpt_lite.conversation.questions import question_reader
+from navgpt_lite.conversation.answer import Answer
+from navgpt_lite.conversation.conversation import Conversation
+from navgpt_lite.conversation.query import Place, Query
 from navgpt_lite.conversation.thumbnail import LABEL_COLUMNS, thumbnail
+from navgpt_lite.conversation.view import View
 from navgpt_lite.errors import UserError, printable
-from navgpt_lite.geo.projection import LONLAT
+from navgpt_lite.geo.sources.finding import is_url
+from navgpt_lite.mapping.chunk import is_tile
 from navgpt_lite.roads.geometry import Point
+from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR
 from navgpt_lite.roads.road import Lines
 from navgpt_lite.terminal import console
 
 # Each is the method of `Repl` with its name. What follows it, and what it does:
 COMMANDS = {
-    "open": ("PATH", "look at a tile, a large scene, or a folder of either"),
+    "open": ("PATH", "look at a tile, a large scene, a folder of either, or a URL"),
     "next": ("", "look at the folder's next image"),
     "goto": ("X,Y", "move to a pixel of the scene; with decimals, to a longitude and latitude"),
     "show": ("", "show the tile with its roads"),
@@ -41,6 +45,7 @@ COMMANDS = {
 TAKE_PATHS = ("open", "save")
 QUOTES = "'\""
 NUMBER = re.compile(r"[-+]?[0-9]{1,9}(\.[0-9]*)?")
+KNOWN_COLOUR, HIGHLIGHT_COLOUR = TRUTH_COLOUR, "#ff2fd0"
 PICTURE_COLUMNS = (24, 80)  # the fewest and the most
 TEXT_ROWS = 8  # kept free below a picture
 
@@ -49,14 +54,13 @@ class Repl:
     def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
         self.answers = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._roads_shown = False  # in the latest picture
+        self._plain: View | None = None  # whose roads the latest picture shows, with no highlight
 
     def run(self) -> None:
         if sys.stdin.isatty():
-            self._warm_up()
-            self._note("Ask whether there is a road, how many, or where. /help lists commands.")
-        with suppress(UserError):  # no image yet
-            self._arrive()
+            self.conversation.reader.intents.warm_up()
+            self._note("Ask about the roads, or anything else in the tile. /help lists commands.")
+        self._arrive()
         with suppress(EOFError):
             for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
                 try:
@@ -71,7 +75,7 @@ class Repl:
                     self._note("Stopped.")
 
     def open(self, path: str) -> None:
-        self.conversation.open(_path(path))
+        self.conversation.open(url if is_url(url := path.strip(QUOTES)) else _path(path))
         self._arrive()
 
     def next(self) -> None:
@@ -84,18 +88,15 @@ class Repl:
         self._arrive()
 
     def show(self) -> None:
-        found = self.conversation.roads()
-        if not self._picture(found.scene_roads):
+        if not self._picture(self.conversation.view, Answer("")):
             self._note("The picture needs a colour terminal. /save FILE.png writes it.")
 
     def route(self, text: str) -> None:
         start, end = _places("route", text)
-        route = self.conversation.route(start, end, lonlat="." in text)
-        self._picture(self.conversation.roads().scene_roads, route.scene_roads)
-        way = [tuple(point) for point in route.scene_roads[0].round().astype(int).tolist()]
-        self.answers.print(
-            f"The shortest way is {with_unit(route.lengths[0], route.scene)} long: {way}"
-        )
+        self.conversation.route(start, end, lonlat="." in text)  # it says what is wrong, if any
+        query = Query("route", places=(Place(start, "." in text), Place(end, "." in text)))
+        self.conversation.reader.last = query
+        self._tell(*self.conversation.answer(query))
 
     def save(self, file: str) -> None:
         path = _path(file)
@@ -103,7 +104,7 @@ class Repl:
         self._note(f"Wrote {path}")
 
     def base(self) -> None:
-        self._say_untuned(self.conversation.base())
+        self._say(self.conversation.base())
 
     def reset(self) -> None:
         self.conversation.reset()
@@ -131,17 +132,18 @@ class Repl:
         return getattr(self, name)(*rest)
 
     def _ask(self, question: str) -> None:
-        kind = question_reader().kind(question)
-        if kind == "other":
-            self._say_untuned(self.conversation.stream(question))
-            return
-        roads = self.conversation.roads().scene_roads
-        if roads and (kind == "where" or not self._roads_shown):
-            self._picture(roads)
-        self.answers.print(self.conversation.ask(question))
+        answers = self.conversation.measure(question)
+        for view, answer in answers:
+            self._tell(view, answer)
+        if not answers:
+            self._say(self.conversation.reply(question))
 
-    def _say_untuned(self, pieces: Generator[str, None, None]) -> None:
-        self._note(f"{self.conversation.vlm.name} says:")
+    def _tell(self, view: View, answer: Answer) -> None:
+        if answer.lines or answer.points or (view.is_tile and view != self._plain):
+            self._picture(view, answer)
+        self.answers.print(printable(answer.text))
+
+    def _say(self, pieces: Generator[str, None, None]) -> None:
         with closing(pieces):
             self.answers.print(printable(next(pieces, "")), end="")
             try:
@@ -152,41 +154,50 @@ class Repl:
 
     def _arrive(self) -> None:
         """Show the tile in view, and say where it is."""
-        view, left = self.conversation.view, len(self.conversation.queued)
-        self._picture([])
-        note = f"{Path(view.name).name}, {view.source_size[0]} x {view.source_size[1]} px."
-        if (view.width, view.height) != (view.whole.width, view.whole.height):
-            corners = np.array([(0, 0), (view.width, view.height)], float)
-            (x0, y0), (x1, y1) = view.to_source([corners])[0]
+        try:
+            view, left = self.conversation.view, len(self.conversation.queued)
+        except UserError as error:
+            return self._note(str(error)[0].upper() + str(error)[1:])
+        self._picture(view, None)
+        scene, corners = view.scene, np.reshape(view.box, (2, 2)).astype(float)
+        note = f"{Path(scene.name).name}, {scene.source_size[0]} x {scene.source_size[1]} px."
+        if not is_tile(scene):
+            (x0, y0), (x1, y1) = scene.to_source([corners])[0]
             note += f" In view: x {x0:.0f} to {x1:.0f}, y {y0:.0f} to {y1:.0f}"
-            if view.crs:
-                lon, lat = view.to_map(corners[1:] / 2, LONLAT)[0]
+            if scene.crs:
+                lon, lat = scene.to_lonlat([corners.mean(axis=0)[None]])[0][0]
                 note += f", around {lon:.5f},{lat:.5f}"
             note += ". /goto moves."
-        if not view.valid.any():
+        if view.size != scene.source_size:
+            note += " Questions and captions count the tile's own {} x {} pixels.".format(
+                *view.size
+            )
+        if not scene.read(*view.box[:2], *view.size)[1].any():
             note += " There is no imagery here."
-        self._note(f"{note} /next has {left} more." if left else note)
+        return self._note(f"{note} /next has {left} more." if left else note)
 
-    def _picture(self, roads: Lines, route: Lines | None = None) -> bool:
-        screen, self._roads_shown = self.answers, bool(roads)
+    def _picture(self, view: View, answer: Answer | None) -> bool:
+        """Show the imagery and, with an answer, the roads and what it singles out."""
+        screen = self.answers
         if screen.no_color or not screen.color_system or not screen.encoding.startswith("utf"):
             return False
+        layers: dict[str, Lines] = {KNOWN_COLOUR: [], ROAD_COLOUR: []}
+        points, self._plain = np.empty((0, 2)), None
+        if answer:
+            network = self.conversation.network(view)
+            for road in network.roads:
+                layers[KNOWN_COLOUR if network.is_known(road) else ROAD_COLOUR].append(road.line)
+            layers[HIGHLIGHT_COLOUR], points = answer.lines, np.reshape(answer.points, (-1, 2))
+            self._plain = None if answer.lines or answer.points else view
+        layers = {colour: view.to_own(lines) for colour, lines in layers.items()}
         room = min(screen.width - LABEL_COLUMNS, 2 * (screen.height - TEXT_ROWS))
-        side = int(np.clip(room, *PICTURE_COLUMNS))
-        pixels, truecolour = self.conversation.view.pixels, screen.color_system == "truecolor"
-        print(thumbnail(pixels, roads, route or [], side, truecolour), flush=True)
+        side, truecolour = int(np.clip(room, *PICTURE_COLUMNS)), screen.color_system == "truecolor"
+        (dots,) = view.to_own([points])
+        print(thumbnail(view.pixels, view.own_size, layers, dots, side, truecolour), flush=True)
         return True
 
     def _note(self, text: str, style: str = "dim") -> None:
         console.print(printable(text), style=style)
-
-    def _warm_up(self) -> None:
-        """Load what the first question would have to wait for."""
-        question_reader()
-        model = self.conversation.model
-        model.encoder(
-            [np.zeros((model.tile.size_px, model.tile.size_px, 3), np.uint8)], model.feature_names
-        )
 
 
 class LineCompleter(Completer):

@@ -1,16 +1,16 @@
 """A tile and its roads as coloured text, two square pixels to a character."""
 
+from collections.abc import Mapping
 from itertools import product
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from navgpt_lite.roads.geometry import degrees
-from navgpt_lite.roads.overlay import NODE_COLOUR, ROAD_COLOUR, TRUTH_COLOUR
+from navgpt_lite.roads.geometry import Points, clip
+from navgpt_lite.roads.overlay import NODE_COLOUR
 from navgpt_lite.roads.road import Lines
 from navgpt_lite.roads.tile import Pixels
 
-ROUTE_COLOUR = TRUTH_COLOUR
 LABEL_COLUMNS = 5
 LABEL_EVERY = 12  # picture pixels, so every 12 columns and 6 rows
 # Escape codes are written here, because styling thousands of cells through rich takes longer than
@@ -23,9 +23,19 @@ FIXED_COLOURS = [
 ]
 
 
-def thumbnail(image: Pixels, roads: Lines, route: Lines, side: int, truecolour: bool) -> str:
-    """Return a picture at most `side` columns wide and half as many rows high, with its axes."""
-    height, width, _ = image.shape
+def thumbnail(
+    image: Pixels,
+    size: tuple[int, int],
+    layers: Mapping[str, Lines],
+    points: Points,
+    side: int,
+    truecolour: bool,
+) -> str:
+    """Return a picture at most `side` columns wide and half as many rows high, with its axes.
+
+    `layers` holds the lines of each colour. They and the `points` count from 0 to `size`.
+    """
+    width, height = size
     scale = side / max(width, height)
     columns, rows = max(1, round(width * scale)), max(1, round(height * scale / 2))
     picture = Image.fromarray(image).resize((columns, 2 * rows), Image.Resampling.BOX)
@@ -34,12 +44,10 @@ def thumbnail(image: Pixels, roads: Lines, route: Lines, side: int, truecolour: 
     # Lines are drawn after shrinking, which would otherwise blur them away.
     pen, stretch = ImageDraw.Draw(picture), np.divide(picture.size, (width, height))
     last = np.subtract(picture.size, 1)
-    for lines, colour in ((roads, ROAD_COLOUR), (route, ROUTE_COLOUR)):
-        small = [np.floor(line * stretch).clip(0, last) for line in lines]
-        for line in small:
-            pen.line(line.ravel().tolist(), colour)
-    if route:
-        pen.point(list(degrees(small)), NODE_COLOUR)
+    for colour, lines in layers.items():
+        for line in clip(lines, (0, 0, width, height)):
+            pen.line(np.floor(line * stretch).clip(0, last).ravel().tolist(), colour)
+    pen.point(np.floor(points * stretch).ravel().tolist(), NODE_COLOUR)
 
     starts = range(0, columns - LABEL_COLUMNS, LABEL_EVERY)
     ruler = "".join(f"{round(column / stretch[0]):<{LABEL_EVERY}}" for column in starts)

@@ -3,20 +3,28 @@
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from threading import Event
 from typing import Any
 
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, TextIteratorStreamer
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    TextIteratorStreamer,
+)
 
+from navgpt_lite.errors import UserError, printable
 from navgpt_lite.model.device import pick_device, pick_dtype
 from navgpt_lite.model.hub import open_repo
-from navgpt_lite.model.weights import load_pretrained
+from navgpt_lite.model.weights import load_pretrained, read_config
 from navgpt_lite.roads.tile import Pixels
 
 DEFAULT_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REPLY_TOKENS = 256
 REMEMBERED_TURNS = 4
+MOST_CHARACTERS = 2000
 REPETITION_PENALTY = 1.1  # small models loop under plain greedy decoding
 CUT_SHORT = " [cut short]"
 
@@ -26,16 +34,22 @@ class Vlm:
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or DEFAULT_VLM
+        self.mark = f"[{Path(self.name).name}] "  # it begins each reply
 
     def reply(
         self, image: Pixels | None, turns: Sequence[tuple[str, str]], question: str
     ) -> Generator[str, None, None]:
         """Answer `question` after the latest `turns`. Closing the generator stops the model."""
+        if len(question) > MOST_CHARACTERS:
+            raise UserError(f"a question has at most {MOST_CHARACTERS:,} characters. Shorten it.")
         processor, model = self._loaded
         texts = [text for turn in turns[-REMEMBERED_TURNS:] for text in turn]
+        # Typed text must not pass for the model's own tokens, such as <image>.
+        ids = processor.tokenizer(list(map(printable, [*texts, question])))["input_ids"]
+        texts = processor.tokenizer.batch_decode(ids, skip_special_tokens=True)
         messages: list[dict[str, Any]] = [
             {"role": ("user", "assistant")[i % 2], "content": [{"type": "text", "text": text}]}
-            for i, text in enumerate([*texts, question])
+            for i, text in enumerate(texts)
         ]
         if image is not None:
             messages[0]["content"].insert(0, {"type": "image", "image": Image.fromarray(image)})
@@ -62,7 +76,7 @@ class Vlm:
             )
             generated.add_done_callback(lambda _: pieces.end())  # also if it fails
             try:
-                yield next((piece.lstrip() for piece in pieces if piece.strip()), "")
+                yield self.mark + next((piece.lstrip() for piece in pieces if piece.strip()), "")
                 yield from filter(None, pieces)
             finally:
                 stopped.set()
@@ -71,8 +85,24 @@ class Vlm:
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
-        repo = open_repo(self.name, ("*.json", "*.jinja", "*.txt", "*.model"))
-        # A tile is small. Split into parts, it would cost many times as much and show no more.
-        processor = AutoProcessor.from_pretrained(repo.folder, do_image_splitting=False)
-        options = {"dtype": pick_dtype(pick_device()), "device_map": pick_device()}
-        return processor, load_pretrained(AutoModelForImageTextToText, repo, bool, **options)
+        try:
+            return _load(self.name)
+        except UserError as error:
+            raise UserError(
+                f"that is nothing to measure on the roads, and the vision-language model (--vlm) "
+                f"cannot answer: {error}"
+            ) from error
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    repo, device = open_repo(name, ("*.json", "*.jinja", "*.txt", "*.model")), pick_device()
+    if type(read_config(repo)) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        raise UserError(f"{name} does not read images. Choose an image-text-to-text model.")
+    # A tile is small. Split into parts, it would cost many times as much and show no more.
+    processor = AutoProcessor.from_pretrained(
+        repo.folder, do_image_splitting=False, trust_remote_code=False
+    )
+    if not processor.chat_template:
+        raise UserError(f"{name} has no chat template. Choose a model that is tuned to converse.")
+    options = {"dtype": pick_dtype(device), "device_map": device}
+    return processor, load_pretrained(AutoModelForImageTextToText, repo, lambda _: True, **options)

@@ -1,13 +1,23 @@
-"""The shortest way between two places, along roads that meet at shared vertices."""
+"""What can be reached from where, along roads that meet at shared vertices."""
 
 import math
 from itertools import pairwise
 
 import networkx as nx
 import numpy as np
+from more_itertools import map_reduce
+from scipy.cluster.hierarchy import DisjointSet
 
-from navgpt_lite.roads.geometry import Point, Segments, project, to_segments
+from navgpt_lite.roads.geometry import Point, Segments, degrees, ends, project, to_segments
 from navgpt_lite.roads.road import Line, Lines
+
+
+def components(roads: Lines) -> list[Lines]:
+    """Return the separate networks of roads that are split at their junctions."""
+    nodes = DisjointSet(degrees(roads))
+    for road in roads:
+        nodes.merge(*ends(road))
+    return list(map_reduce(roads, lambda road: nodes[ends(road)[0]]).values())
 
 
 def shortest_way(roads: Lines, start: Point, end: Point) -> Line | None:

@@ -12,14 +12,14 @@ import time
 
 import numpy as np
 import pytest
-from chat_model import CAPTION, learned_folder
+from chat_model import CAPTION, learned_folder, without_downloads
 from PIL import Image, ImageColor
 from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 from rich.text import Text
 
 from navgpt_lite.cli import main
-from navgpt_lite.conversation.repl import COMMANDS, LineCompleter
+from navgpt_lite.conversation.repl import COMMANDS, HIGHLIGHT_COLOUR, LineCompleter
 from navgpt_lite.conversation.thumbnail import LABEL_COLUMNS, thumbnail
 from navgpt_lite.conversation.vlm import Vlm
 from navgpt_lite.roads.overlay import ROAD_COLOUR
@@ -30,6 +30,7 @@ PATIENCE_S = 300
 CHAT_WITH_AN_ENDLESS_REPLY = """
 import os, signal, time
 from navgpt_lite.cli import main
+from navgpt_lite.conversation.reading import intents
 from navgpt_lite.conversation.vlm import Vlm
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
@@ -39,7 +40,7 @@ def endless(self, image, turns, question):
         time.sleep(0.01)
         yield "."
 
-Vlm.reply = endless
+Vlm.reply, intents.ENCODER = endless, os.path.abspath("absent")
 os.login_tty(os.dup(0))
 raise SystemExit(main(["chat", "model"]))
 """
@@ -54,6 +55,7 @@ def folder(tiny, tmp_path_factory):
 def chat(folder, tmp_path, monkeypatch, capsys):
     """Pipe lines into chat, as Windows saves them, and return its answers and its notes."""
     monkeypatch.chdir(tmp_path)
+    without_downloads(monkeypatch, folder / "vlm")
     shutil.copy(folder / "town.png", ODD_NAME)
 
     def pipe(*lines):
@@ -110,7 +112,8 @@ def test_route_base_reset_and_help(chat, monkeypatch):
     lines = ["/route (12, 5) (45, 28)", "Any roads?", "/base", "Hello", "/reset", "Hello", "/help"]
     answers, _ = chat(f"/open {ODD_NAME}", *lines)
     assert answers[:5] == [
-        "The shortest way is 61 px long: [(9, 5), (9, 30), (45, 30)]",
+        "The shortest way from tile pixel (12, 5) to tile pixel (45, 28) is 61 px long: "
+        "(9, 5), (9, 30), (45, 30) [tile pixels]. It lies 3 px and 2 px from those places.",
         "Found a road",
         "[bold]Any roads?[/red]",
         "[bold]Hello[/red]",
@@ -136,7 +139,8 @@ def test_commands_and_paths_are_completed(chat):
 @pytest.mark.parametrize(("truecolour", "colour"), [(True, ROAD_COLOUR), (False, "color(214)")])
 def test_the_thumbnail_draws_a_road_where_it_lies(truecolour, colour):
     black, road = np.zeros((100, 200, 3), np.uint8), np.array([(55, 0), (55, 99)])
-    _, *rows = Text.from_ansi(thumbnail(black, [road], [], 20, truecolour)).split()
+    picture = thumbnail(black, (200, 100), {ROAD_COLOUR: [road]}, road[:0], 20, truecolour)
+    _, *rows = Text.from_ansi(picture).split()
     assert [len(row) for row in rows] == [LABEL_COLUMNS + 20] * 5
     for row in rows:
         orange = [span.start for span in row.spans if colour in str(span.style)]
@@ -180,13 +184,16 @@ def test_a_conversation_through_a_pseudo_terminal(folder):
         assert "\N{UPPER HALF BLOCK}" in bare and orange not in bare
         assert orange in terminal.type("where are the roads?\r", f"{re.escape(CAPTION)}.*{prompt}")
 
+        pink = ";".join(map(str, ImageColor.getrgb(HIGHLIGHT_COLOUR)))
+        assert pink in terminal.type("longest road?\r", f"50 px long.*{prompt}")
+
         terminal.type("Tell me a joke.\r", "after 0 turns")
         terminal.type("\x03", f"Stopped.*{prompt}")
         terminal.type("Tell me another joke.\r", "after 1 turns")
         terminal.type("\x03", f"Stopped.*{prompt}")
         terminal.type("half a line\x03", prompt)
         terminal.type("\x1b[A", "another joke")
-        terminal.type("\x1b[A\x1b[A\r", f"{re.escape(CAPTION)}.*{prompt}")
+        terminal.type("\x1b[A\x1b[A\x1b[A\r", f"{re.escape(CAPTION)}.*{prompt}")
         os.write(terminal.keyboard, b"\x04")
         assert terminal.process.wait(PATIENCE_S) == 0
     finally:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import rasterio
 import torch
-from chat_model import CAPTION, FOREST, SIZE_PX, TOWN, learned_folder
+from chat_model import CAPTION, FOREST, SIZE_PX, TOWN, learned_folder, without_downloads
+from painted import Tracer, lines, paint, street_grid
 from PIL import Image
 from rasterio import warp
 from sketches import IMAGES, new_model, teach
@@ -16,7 +17,7 @@ from navgpt_lite.conversation import vlm
 from navgpt_lite.conversation.turn import Turn
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
-from navgpt_lite.roads.geometry import length
+from navgpt_lite.roads.geometry import clip, length
 from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.routing import shortest_way
 from navgpt_lite.roads.tile import TileSpec
@@ -37,7 +38,7 @@ def model(folder):
 
 @pytest.fixture(autouse=True)
 def tiny_vlm(folder, monkeypatch):
-    monkeypatch.setattr(vlm, "DEFAULT_VLM", str(folder / "vlm"))
+    without_downloads(monkeypatch, folder / "vlm")
     monkeypatch.setattr(vlm, "REPLY_TOKENS", 20)
 
 
@@ -80,7 +81,7 @@ def test_the_pointers_answers_agree_too(tiny):
 
 def test_a_presence_model_says_that_it_cannot_count_or_route(tiny, monkeypatch):
     model = untrained(tiny, task="presence")
-    monkeypatch.setattr(model, "draw", lambda tiles: [Prediction([], unlocated=True)] * len(tiles))
+    monkeypatch.setattr(model, "draw", lambda *_: [Prediction([], unlocated=True)])
     chat = Conversation(model, TOWN)
     assert chat.ask("Any roads?") == "Found a road"
     assert "only to say whether" in chat.ask("How many roads?")
@@ -88,15 +89,24 @@ def test_a_presence_model_says_that_it_cannot_count_or_route(tiny, monkeypatch):
         chat.route((0, 0), (9, 9))
 
 
-def test_each_tile_is_encoded_once_but_a_changed_file_is_read_again(model, tmp_path, monkeypatch):
-    encoder, encoded = model.encoder, []
-    monkeypatch.setattr(model, "encoder", lambda x, reads: encoded.extend(x) or encoder(x, reads))
-    chat, path = Conversation(model), tmp_path / "tile.png"
-    for pixels, answer in [(TOWN, CAPTION), (FOREST, "No roads found"), (TOWN, CAPTION)]:
-        Image.fromarray(pixels).save(path)
+def test_a_tile_is_drawn_once_and_a_changed_file_is_read_again(tmp_path):
+    chat, path = Conversation(tracer := Tracer()), tmp_path / "tile.png"
+    for roads, count in [(lines([(0, 9), (99, 9)]), "Found 1 road."), ([], "No roads found")]:
+        Image.fromarray(paint(roads, 100, 100)).save(path)
         chat.open(path)
-        assert list(map(chat.ask, QUESTIONS))[-1] == answer
-    assert len(encoded) == 2
+        assert list(map(chat.ask, QUESTIONS))[1] == count
+    assert tracer.batches == [1, 1]
+
+
+def test_a_tile_of_a_scene_shows_the_roads_of_predict_and_questions_widen_to_all():
+    image, model = paint(street_grid(300, 100), 300, 300), Tracer(most_strides=4)
+    chat, everything = Conversation(model, image), map_roads(model, image)
+    in_view = clip(everything.roads, (86, 86, 214, 214))
+    assert sum(chat.roads().lengths) == pytest.approx(sum(map(length, in_view)), abs=0.01)
+    assert chat.ask("Any junctions?") == "Found 1 junction: 4 roads meet at (64, 64) [tile pixels]."
+    whole = chat.ask("And in the whole image?")
+    assert whole.startswith("Found 9 junctions in the whole image")
+    assert "(150, 150)" in whole and whole.endswith("[pixels of the image file].")
 
 
 def test_a_folder_is_stepped_through_past_a_bad_file(model, folder, tmp_path):
@@ -154,7 +164,8 @@ def test_lengths_are_measured_and_routes_are_never_left_to_the_language_model(mo
     assert (
         chat.ask("How long are the roads?") == "Found 2 roads. In all: 90 px. The longest: 50 px."
     )
-    assert "/route" in chat.ask("How far is it from (9, 0) to (50, 30)?")
+    assert "is 71 px long" in chat.ask("How far is it from (9, 0) to (50, 30)?")
+    assert "/route" in chat.ask("How do I get from here to there?")
 
 
 def test_the_shortest_way_round_a_ring_is_at_most_half_of_it():
@@ -176,7 +187,18 @@ def test_other_questions_carry_the_image_and_earlier_replies_and_base_only_the_i
     first, second = chat.ask("Tell me a joke."), chat.ask("Tell me a joke.")
     assert second != first == "".join(chat.base())
     assert first != Conversation(model, FOREST).ask("Tell me a joke.")
-    assert first.endswith(vlm.CUT_SHORT)
+    assert first.startswith("[vlm] ") and first.endswith(vlm.CUT_SHORT)
+    assert chat.ask("Is <image> \udc80 a word?").startswith("[vlm] ")
+    with pytest.raises(UserError, match="Shorten it"):
+        chat.ask("Tell me a joke. " * 2000)
+
+
+def test_without_a_vision_language_model_road_questions_still_work(model, tiny, tmp_path):
+    for name, cause in [(tmp_path / "absent", "neither a folder"), (tiny.vicuna, "not read images")]:
+        chat = Conversation(model, TOWN, vlm=str(name))
+        with pytest.raises(UserError, match=cause):
+            chat.ask("Is the road flooded?")
+        assert chat.ask("How many roads?") == "Found 2 roads."
 
 
 def test_a_reply_left_unfinished_is_remembered(model):
