@@ -44,7 +44,9 @@ def find_road_files(paths: Paths, suffixes: tuple[str, ...] = ROAD_SUFFIXES) -> 
         if path.suffix.lower() == ".gdb" and path.is_dir():  # a geodatabase is a folder
             found.append(path)
             continue
-        found += find_files(path, suffixes)
+        found += [
+            file for file in find_files(path, suffixes) if file == path or not _is_archive(file)
+        ]
         beside = sorted(path.iterdir()) if path.is_dir() else []
         if others := [file for file in beside if file.suffix.lower() in OTHER_SUFFIXES]:
             log.warning(f"Left out {listed(others)} in {path}. Name any that holds roads.")
@@ -76,7 +78,9 @@ def read_roads(
             roads, everything, bounds = read_osm(path, where, near, attributes, highways)
             crs = LONLAT
         else:
-            whole, chosen = _read_layers(path, layer, where, near, attributes != ())
+            whole, chosen = _read_layers(
+                path, layer, where, near, attributes is None or bool(attributes)
+            )
             if len(whole.geometries) and (absent := set(attributes or ()) - set(whole.columns)):
                 raise UserError(
                     f"{path} has no column {listed(sorted(absent))}. "
@@ -94,8 +98,8 @@ def read_roads(
     lines, short_steps = lines_of(roads), steps_like_degrees(everything)
     if plain and any((abs(line) > (360 if short_steps else 180)).any() for line in everything):
         crs = None
-    in_degrees = short_steps if plain or not crs else crs.is_geographic
-    if in_degrees and crs and antimeridian.straddle(everything):
+    in_degrees = crs.is_geographic if crs else short_steps
+    if in_degrees and crs and (short_steps or not plain) and antimeridian.straddle(everything):
         lines = transformed(lines, antimeridian.eastward)
         everything, bounds = transformed(everything, antimeridian.eastward), None
     overpasses = True
@@ -111,6 +115,10 @@ def read_roads(
 def read_known(path: str | Path, layer: str | None = None, near: Box | None = None) -> RoadFile:
     """Read a map that is to be added to: with every column, and with tracks and tunnels."""
     return read_roads(path, layer, None, near, None, highways=(*DRIVABLE, "track"))
+
+
+def _is_archive(path: Path) -> bool:
+    return path.suffix.lower() in (".gz", ".bz2") and not path.stem.lower().endswith(".osm")
 
 
 def _read_layers(

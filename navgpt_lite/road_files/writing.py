@@ -15,6 +15,7 @@ import numpy as np
 import rasterio
 from affine import Affine
 from PIL import Image
+from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio.crs import CRS
 
 from navgpt_lite.errors import UserError
@@ -104,7 +105,10 @@ def write_roads(
         if suffix in (".geojson", ".json"):
             _write_geojson(draft, table)
         elif suffix in WRITE_OPTIONS:
-            write_gdal(draft, table.batches(), lonlat)
+            try:
+                write_gdal(draft, table.batches(), lonlat)
+            except (DataLayerError, DataSourceError) as error:
+                raise UserError(f"{path} could not be written ({error}). Try .geojson.") from None
         elif suffix == ".parquet":
             write_geoparquet(draft, table.batches(), lonlat)
         elif suffix == ".graphml":

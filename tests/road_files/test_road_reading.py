@@ -79,6 +79,12 @@ def test_a_dead_end_short_of_a_road_stays_apart(tmp_path):
     assert listed(read_roads(layer(tmp_path / "a.gpkg", lines))) == np.array(lines).tolist()
 
 
+def test_long_roads_in_degrees_are_not_joined_as_if_they_were_pixels(tmp_path):
+    lines = [[[15, 47], [16, 47]], [[15.5, 47.1], [15.5, 48]]]
+    path = geojson(tmp_path / "a.json", *((shapely.LineString(line), {}) for line in lines))
+    assert listed(read_roads(path)) == lines
+
+
 def test_crossings_are_joined_in_a_file_where_hardly_any_shares_a_vertex(tmp_path):
     rows = [np.array([(0, at), (100, at + 1)]) for at in (20, 50, 80)]
     file = read_roads(layer(tmp_path / "a.gpkg", rows + [row[:, ::-1] for row in rows]))
@@ -172,6 +178,7 @@ def test_a_folder_gives_every_format_and_names_what_it_leaves_out(tmp_path, capl
         driver="OpenFileGDB",
     )
     (tmp_path / "r.gpx").touch()
+    (tmp_path / "download.tar.gz").touch()
     found = find_road_files(tmp_path)
     assert len(found) == 6 and "r.gpx" in caplog.text and find_road_files(gdb) == [gdb]
     for path in found:
