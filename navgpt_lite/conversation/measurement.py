@@ -13,7 +13,14 @@ from navgpt_lite.conversation.network import Network
 from navgpt_lite.conversation.phrasing import counted, listing
 from navgpt_lite.conversation.query import DEAD_END, Part, Place, Query
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, write_caption
-from navgpt_lite.roads.geometry import CAPTION_TOLERANCE_PX, Point, Points, length, simplify, to_shapely
+from navgpt_lite.roads.geometry import (
+    CAPTION_TOLERANCE_PX,
+    Point,
+    Points,
+    length,
+    simplify,
+    to_shapely,
+)
 from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.road import Line, Road, lines_of
 from navgpt_lite.roads.routing import components
@@ -26,7 +33,11 @@ def measure(query: Query, network: Network) -> Answer:
         return Answer(phrasing.HOW_TO_ROUTE)
     found = Measurement(query, network)
     of_nodes = query.kind in ("junctions", "dead_ends")
-    if found.roads or (of_nodes and not query.one_road) or (query.kind == 'spread' and network.roads):
+    if (
+        found.roads
+        or (of_nodes and not query.one_road)
+        or (query.kind == "spread" and network.roads)
+    ):
         told = getattr(found, query.kind)()
     else:
         told = found.nothing()

@@ -58,7 +58,9 @@ class Grid:
         return shapely.transform(shape, lambda points: self.from_grid(points, other)).buffer(0)
 
     def shape_to_map(self, shape: shapely.Geometry, crs: CRS) -> shapely.Geometry:
-        return reproject_shape(Grid(crs=self.crs, middle_x=self.middle_x).shape_from_grid(shape, self), self.crs, crs)
+        return reproject_shape(
+            Grid(crs=self.crs, middle_x=self.middle_x).shape_from_grid(shape, self), self.crs, crs
+        )
 
     def shares_axes(self, other: "Grid") -> bool:
         """Say whether two grids differ only by a shift and a stretch along their axes."""

@@ -17,7 +17,17 @@ from navgpt_lite.geo import nodata
 from navgpt_lite.geo.colours import ValueRange, fitting_range, ground_values, to_bytes
 from navgpt_lite.geo.grid import Grid
 from navgpt_lite.geo.nodata import CELL_PX, Mask
-from navgpt_lite.geo.patch import Box, Patch, box_around, corners, moved, overlap, resample, slices, squares
+from navgpt_lite.geo.patch import (
+    Box,
+    Patch,
+    box_around,
+    corners,
+    moved,
+    overlap,
+    resample,
+    slices,
+    squares,
+)
 from navgpt_lite.geo.sources.source import Source
 from navgpt_lite.roads.tile import Pixels
 from navgpt_lite.terminal import log

@@ -36,7 +36,9 @@ def lay_out(
     if not (main.grid.crs and pixel_m):
         if aoi is not None:
             raise not_georeferenced(main, "--aoi cannot be placed on it")
-        grid = stretched(main.grid, main.pixel_m, pixel_m) if main.pixel_m and pixel_m else main.grid
+        grid = (
+            stretched(main.grid, main.pixel_m, pixel_m) if main.pixel_m and pixel_m else main.grid
+        )
         return main, pixel_m, grid, grid.shape_from_grid(main.outline, main.grid)
 
     lonlat, area = Grid(crs=LONLAT), _area_on(main.grid, sources)

@@ -35,7 +35,9 @@ class RoadMask:
     def check_fits(self, scene: Scene) -> None:
         mask, image = self.source, scene.source
         if self._lies_by_itself(scene):
-            if scene.outline(mask.grid.crs).intersects(mask.grid.shape_to_map(mask.outline, mask.grid.crs)):
+            if scene.outline(mask.grid.crs).intersects(
+                mask.grid.shape_to_map(mask.outline, mask.grid.crs)
+            ):
                 return
         elif mask.size != image.size:
             raise UserError(
@@ -46,7 +48,10 @@ class RoadMask:
             return
         else:
             own = corners((0, 0, *mask.size))
-            if abs(image.grid.from_grid(own, replace(mask.grid, crs=image.grid.crs)) - own).max() <= MAX_SHIFT_PX:
+            if (
+                abs(image.grid.from_grid(own, replace(mask.grid, crs=image.grid.crs)) - own).max()
+                <= MAX_SHIFT_PX
+            ):
                 return
         raise UserError(
             f"the mask {mask.name} covers {_extent(mask)}, but its image {image.name} covers "
@@ -100,11 +105,3 @@ class RoadMask:
 def _extent(source: Source) -> str:
     left, bottom, right, top = Grid().shape_from_grid(source.outline, Grid(source.transform)).bounds
     return f"x {left:.9g} to {right:.9g}, y {bottom:.9g} to {top:.9g}"
-
-
-def read_mask(mask, scene, box):  # TRANSITION
-    return read_labels(mask, scene, box)[0]
-
-
-def read_labels(mask, scene, box):  # TRANSITION
-    return RoadMask(Path(mask.name)).read(scene, box)

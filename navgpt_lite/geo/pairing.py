@@ -10,7 +10,9 @@ from navgpt_lite.errors import UserError
 Paths = str | Path | Sequence[str | Path]
 
 _PRODUCT = "ms|mul|pan|rgb|ps|geojson|roads?|speed|masks?|labels?"  # what follows a city's name
-SPACENET_CHIP = re.compile(rf"(aoi_\d+_[a-z]+(?:_(?!(?:{_PRODUCT})_)[a-z]+(?=_))*).*_((?:img|chip)\d+)", re.IGNORECASE)
+SPACENET_CHIP = re.compile(
+    rf"(aoi_\d+_[a-z]+(?:_(?!(?:{_PRODUCT})_)[a-z]+(?=_))*).*_((?:img|chip)\d+)", re.IGNORECASE
+)
 LISTED_NAMES = 3
 
 _ROLE = "sat|img|images?|rgb|masks?|labels?|gt|map|roads?"

@@ -80,7 +80,9 @@ def box_around(points: Points, margin: int = 0) -> Box:
 def squares(box: Box, side: int) -> Iterator[Box]:
     """Yield the squares of a grid, fixed at (0, 0), that a box touches."""
     left, top, right, bottom = box
-    for y, x in product(range(top - top % side, bottom, side), range(left - left % side, right, side)):
+    for y, x in product(
+        range(top - top % side, bottom, side), range(left - left % side, right, side)
+    ):
         yield x, y, x + side, y + side
 
 
@@ -103,7 +105,7 @@ def resample(
     side = max(1, min(int(PIECE_PX / ratio), PIECE_PX if is_aligned else WARP_PX))
     whole = None
     for square in squares(box, side):
-        piece = is_aligned and overlap(square, box) or square
+        piece = (is_aligned and overlap(square, box)) or square
         patch = _resample(read, quad(piece), piece, is_aligned, kernel)
         whole = whole or Patch.empty(box, patch.values.shape[2])
         whole.paste(box, patch, piece)

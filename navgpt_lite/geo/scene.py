@@ -127,16 +127,6 @@ class Scene:
         return measure_range(layer.sample()) if layer.is_deep else None
 
     @property
-    def scale(self) -> Affine:  # TRANSITION
-        return ~self.source.grid.transform @ self.transform
-
-    @property
-    def raster(self):  # TRANSITION
-        from navgpt_lite.geo.raster import open_raster
-
-        return open_raster(self.source.path)
-
-    @property
     def source_size(self) -> tuple[int, int]:
         return self.source.size if self._own_pixels else (self.width, self.height)
 

@@ -1,20 +1,15 @@
 """Fetching pictures from an XYZ or WMS service, through a cache that knows no URL."""
 
-import hashlib
-import html
-import io
 import random
 import re
 from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import product
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-import requests
 from affine import Affine
 from PIL import Image
 

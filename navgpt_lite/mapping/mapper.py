@@ -13,8 +13,8 @@ from navgpt_lite.geo.pairing import Paths
 from navgpt_lite.geo.scene import ImageSource, Scene, open_scene
 from navgpt_lite.mapping.chunk import Chunk, is_tile
 from navgpt_lite.mapping.conflation import conflate
-from navgpt_lite.mapping.known_lines import KnownLines
 from navgpt_lite.mapping.drawing import Drawing
+from navgpt_lite.mapping.known_lines import KnownLines
 from navgpt_lite.mapping.known_map import KnownMap
 from navgpt_lite.mapping.road_map import RoadMap
 from navgpt_lite.mapping.seams import REACH_SHARE, stitch

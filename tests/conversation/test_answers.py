@@ -70,7 +70,9 @@ def last_answer(*questions, model=None, image=TILE, **options):
 
 def write_map(path, north_up=True, pixels=TILE):
     """Write the tile in UTM, at one metre, north up or else with east up."""
-    place = rasterio.Affine(*((1, 0, WEST, 0, -1, NORTH) if north_up else (0, -1, WEST, -1, 0, NORTH)))
+    place = rasterio.Affine(
+        *((1, 0, WEST, 0, -1, NORTH) if north_up else (0, -1, WEST, -1, 0, NORTH))
+    )
     with rasterio.open(path, "w", "GTiff", 200, 200, 3, UTM, place, "uint8") as out:
         out.write(pixels.transpose(2, 0, 1))
     return path
@@ -139,8 +141,7 @@ ANSWERS = {
         f"(10, 50), (60, 50), (60, 150), (30, 150){PIXELS} It lies 0 px and 3 px from those places."
     ),
     "Can I drive from the north to the south?": (
-        "The shortest way from the north to the south is 200 px long: "
-        f"(60, 0), (60, 200){PIXELS}"
+        f"The shortest way from the north to the south is 200 px long: (60, 0), (60, 200){PIXELS}"
     ),
     "Is 10,50 connected to 140,150?": "No roads join tile pixel (10, 50) and tile pixel (140, 150).",
     "Is there a road at 100, 80?": (
@@ -188,7 +189,9 @@ def test_an_empty_tile_has_an_answer_to_everything(question):
 
 
 def test_a_follow_up_keeps_its_subject():
-    assert last_answer("Any junctions?", "And in the north?").startswith("Found 1 junction in the n")
+    assert last_answer("Any junctions?", "And in the north?").startswith(
+        "Found 1 junction in the n"
+    )
     assert last_answer("Which is the longest road in the south?", "How long is it?") == (
         "The longest road in the south is 50 px long."
     )
@@ -226,7 +229,12 @@ def test_a_road_that_ends_with_the_imagery_is_no_dead_end():
 
 
 def test_spacenets_codes_are_read_as_words_and_other_columns_by_name():
-    values = {"road_type": ("2", "5"), "paved": ("1", "2"), "lane_number": ("1", "2"), "lit": (0, 1)}
+    values = {
+        "road_type": ("2", "5"),
+        "paved": ("1", "2"),
+        "lane_number": ("1", "2"),
+        "lit": (0, 1),
+    }
     model = Sketch(values, [(ROADS[0][0], "2", "1", "2", 1), (ROADS[6][0], "5", "2", "1", 0)])
     assert "1 dirt" not in last_answer("Any dirt roads?", model=model)
     assert "1 unpaved road (of 2), 35 px" in last_answer("Any dirt roads?", model=model)
@@ -241,7 +249,9 @@ def test_places_on_a_map_are_longitude_and_latitude(tmp_path):
         f"Found 1 junction in the south: 3 roads meet at ({lonlat(60, 150)}) [longitude, latitude]."
     )
     assert "(60, 150) [tile pixels]" in last_answer("Junctions?", "And in pixels?", image=image)
-    assert "is 180 m long" in last_answer(f"From {lonlat(10, 50)} to {lonlat(30, 150)}", image=image)
+    assert "is 180 m long" in last_answer(
+        f"From {lonlat(10, 50)} to {lonlat(30, 150)}", image=image
+    )
     assert "is 459 ft long" in last_answer("How long is the longest road in feet?", image=image)
 
 

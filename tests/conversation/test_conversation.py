@@ -194,7 +194,10 @@ def test_other_questions_carry_the_image_and_earlier_replies_and_base_only_the_i
 
 
 def test_without_a_vision_language_model_road_questions_still_work(model, tiny, tmp_path):
-    for name, cause in [(tmp_path / "absent", "neither a folder"), (tiny.vicuna, "not read images")]:
+    for name, cause in [
+        (tmp_path / "absent", "neither a folder"),
+        (tiny.vicuna, "not read images"),
+    ]:
         chat = Conversation(model, TOWN, vlm=str(name))
         with pytest.raises(UserError, match=cause):
             chat.ask("Is the road flooded?")

@@ -23,14 +23,14 @@ from geodata import (
     write_osm,
     write_raster,
 )
-from navgpt_lite.road_files.pixel_csv import read_pixel_csv
-from navgpt_lite.road_files.reading import read_roads
 from PIL import Image
 
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.pairing import find_files, pairing_key
 from navgpt_lite.geo.scene import open_scene
+from navgpt_lite.road_files.pixel_csv import read_pixel_csv
+from navgpt_lite.road_files.reading import read_roads
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND
 from navgpt_lite.roads.geometry import to_shapely
 from navgpt_lite.roads.road import lines_of

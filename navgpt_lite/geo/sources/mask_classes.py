@@ -36,7 +36,11 @@ def parse_values(values: Sequence[str | int] | str | int, mask: Source) -> NDArr
         elif mask.palette is None:
             colours.append([float(word)] * 3)
         else:
-            colours.append(mask.palette[int(word), :3] if word.isdecimal() and int(word) < len(mask.palette) else [np.nan] * 3)
+            colours.append(
+                mask.palette[int(word), :3]
+                if word.isdecimal() and int(word) < len(mask.palette)
+                else [np.nan] * 3
+            )
     return np.reshape(colours, (-1, 3)).astype(float)
 
 
@@ -88,9 +92,13 @@ def _clusters(colours: NDArray, peak: float) -> list[NDArray]:
     centres, least = [], max(MIN_CLASS_PIXELS, MIN_CLASS_SHARE * len(colours))
     while len(colours) >= least:
         bins, counts = _count((colours / (2 * NOISE * peak)).round())
-        fullest = _matching(colours, [bins[counts.argmax()] * 2 * NOISE * peak], 1.01 * NOISE * peak)
+        fullest = _matching(
+            colours, [bins[counts.argmax()] * 2 * NOISE * peak], 1.01 * NOISE * peak
+        )
         centre = np.quantile(colours[fullest], 0.5, axis=0, method="lower")
-        if _matching(colours, [centre], NOISE * peak).sum() < max(least, MIN_CLUSTER_SHARE * len(colours)):
+        if _matching(colours, [centre], NOISE * peak).sum() < max(
+            least, MIN_CLUSTER_SHARE * len(colours)
+        ):
             break
         centres.append(centre)
         colours = colours[~_matching(colours, [centre], SPREAD * peak)]
@@ -115,4 +123,8 @@ def _count(colours: NDArray) -> tuple[NDArray, NDArray]:
 def _name(colour: NDArray, mask: Source) -> str:
     if mask.palette is not None and (found := (mask.palette[:, :3] == colour).all(axis=1)).any():
         return str(found.argmax())
-    return f"{colour[0]:g}" if (colour == colour[0]).all() else "#" + bytes(colour.astype(np.uint8)).hex()
+    return (
+        f"{colour[0]:g}"
+        if (colour == colour[0]).all()
+        else "#" + bytes(colour.astype(np.uint8)).hex()
+    )

@@ -32,7 +32,9 @@ class Picture(Source):
         if values.dtype in (bool, np.float16):
             values = values.astype(np.float32)
         self.channels, self.dtype = len(self.bands), values.dtype
-        self._whole = Patch.of(values, array[..., 3] > 0 if has_alpha else np.ones((height, width), bool))
+        self._whole = Patch.of(
+            values, array[..., 3] > 0 if has_alpha else np.ones((height, width), bool)
+        )
 
     def read(self, box: Box) -> Patch:
         part = slices(box, (0, 0, *self.size))

@@ -18,7 +18,9 @@ from navgpt_lite.geo.sources import web
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF")
 MAX_QUOTED = 300
 
-_EXCEPTION = re.compile(r"<(?:\w+:)?(?:ServiceException|ExceptionText)\b[^>]*>(?:\s*<!\[CDATA\[)?([^<]*)")
+_EXCEPTION = re.compile(
+    r"<(?:\w+:)?(?:ServiceException|ExceptionText)\b[^>]*>(?:\s*<!\[CDATA\[)?([^<]*)"
+)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,9 @@ class RasterFile(Source):
             if not self.grid.crs and sidecar.exists():
                 with gdal_reading(sidecar):
                     crs = CRS.from_user_input(sidecar.read_text(encoding="utf-8-sig"))
-                self.grid = Grid(self.transform, None if self.transform.is_identity else on_earth(crs))
+                self.grid = Grid(
+                    self.transform, None if self.transform.is_identity else on_earth(crs)
+                )
         stats = [file.stat() for file in files if file.exists()]
         self.location = str(self.path)
         self._version = repr([self.location, *((s.st_size, s.st_mtime_ns) for s in stats)])
@@ -95,7 +97,7 @@ class RasterFile(Source):
             self.is_lossy = raster.driver in ("JPEG", "WEBP")
             self._has_mask = raster.mask_flag_enums[0] == [MaskFlags.per_dataset]
         # Georeferencing describes the pixels as they are stored.
-        self._orientation = self.transform.is_identity and exif.get("EXIF_Orientation") or "1"
+        self._orientation = (self.transform.is_identity and exif.get("EXIF_Orientation")) or "1"
         self.size, self.count = self._shown_size(raster), raster.count
         self.declares_crs, self.bands = bool(self.grid.crs), choose_bands(self.name, tags, bands)
         self.channels = len(self.bands) if self.palette is None else 3
@@ -109,7 +111,9 @@ class RasterFile(Source):
         values, present = np.empty((*shape, len(self.bands)), dtype), np.ones(shape, bool)
         raster.read(list(self.bands), values.transpose(2, 0, 1), window)
         if self._nodata is not None:
-            present = np.logical_or.reduce([values[..., i] != self._nodata for i in range(len(self.bands))])
+            present = np.logical_or.reduce(
+                [values[..., i] != self._nodata for i in range(len(self.bands))]
+            )
         if self._has_mask:
             present &= raster.read_masks(1, window=window) > 0
         for band in self._alphas:
@@ -131,7 +135,9 @@ class RasterFile(Source):
 # A file stays open from window to window, so that GDAL decodes each strip of it once.
 @lru_cache(OPEN_FILES)
 def _open(location: str, driver: str | None, level: int | None, *_: object) -> DatasetReader:
-    return rasterio.open(location, driver=driver, **{} if level is None else {"overview_level": level})
+    return rasterio.open(
+        location, driver=driver, **{} if level is None else {"overview_level": level}
+    )
 
 
 close_files = _open.cache_clear

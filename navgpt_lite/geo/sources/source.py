@@ -70,7 +70,11 @@ class Source(ABC):
         own, crs = self.grid.crs, _parse_crs(crs)
         is_placed = not self.transform.is_identity
         if is_placed and not (own or crs or resolution_m):
-            if max(self.grid.pixel_m(middle)) < MAX_PIXEL_DEGREES and abs(x) <= 360 and abs(y) <= 90:
+            if (
+                max(self.grid.pixel_m(middle)) < MAX_PIXEL_DEGREES
+                and abs(x) <= 360
+                and abs(y) <= 90
+            ):
                 crs = LONLAT
                 self.assumed = f"{self.name} has no CRS, so it is taken to be in longitude and latitude. If not, give --crs."
             elif max(abs(self.transform.c), abs(self.transform.f)) > MIN_MAP_COORDINATE:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from importlib.metadata import version
 from pathlib import PurePosixPath
 from typing import Any, TypeGuard
 from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
@@ -15,11 +16,10 @@ from requests.adapters import HTTPAdapter
 from urllib3 import BaseHTTPResponse, Retry
 from urllib3.exceptions import InvalidHeader
 
-from navgpt_lite import __version__
 from navgpt_lite.errors import UserError
 from navgpt_lite.terminal import log
 
-USER_AGENT = f"navgpt_lite/{__version__}"
+USER_AGENT = f"navgpt_lite/{version('navgpt_lite')}"
 ATTEMPTS = 4
 FIRST_WAIT_S = 0.5  # doubles with each attempt
 LONG_WAIT_S, MAX_WAIT_S = 3, 300
@@ -35,7 +35,12 @@ _CREDENTIAL = re.compile(
     re.IGNORECASE,
 )
 _PUBLIC = {"service", "version", "request", "layers", "styles", "format", "crs", "srs"}
-_QUOTING_LOGGERS = ("urllib3.connectionpool", "urllib3.util.retry", "rasterio._env", "rasterio._err")
+_QUOTING_LOGGERS = (
+    "urllib3.connectionpool",
+    "urllib3.util.retry",
+    "rasterio._env",
+    "rasterio._err",
+)
 _is_requesting = ContextVar("is_requesting", default=False)
 
 
@@ -47,7 +52,7 @@ class _Retry(Retry):
             return 0
 
     def sleep(self, response: BaseHTTPResponse | None = None) -> None:
-        wait_s = response and self.get_retry_after(response) or 0
+        wait_s = (response and self.get_retry_after(response)) or 0
         if wait_s > MAX_WAIT_S:
             raise UserError(
                 f"the server asks for a pause of {wait_s / 60:,.0f} minutes. Run again after that: "
