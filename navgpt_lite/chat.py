@@ -6,17 +6,15 @@ Example: navgpt-lite chat runs/cpu tile.png
 import argparse
 
 from navgpt_lite.cli import run_command
+from navgpt_lite.predict import add_ground_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="an adapter or merged folder, or a Hub id")
+    add("model", metavar="MODEL", help="starter, an adapter or merged folder, or a Hub id")
     add("image", nargs="?", metavar="IMAGE", help="a tile, a scene, a folder or a URL")
-    add("--known", nargs="+", metavar="ROADS", help="the map that you have, to ask what it lacks")
+    add_ground_arguments(parser)
     add("--vlm", metavar="MODEL", help="the image-text model for other questions (SmolVLM-256M)")
-    add("--aoi", metavar="AREA", help="as for predict")
-    add("--resolution", type=float, metavar="M", help="as for predict")
-    add("--crs", help="as for predict")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,7 +31,8 @@ def run(args: argparse.Namespace) -> None:
     from navgpt_lite.conversation.conversation import Conversation
     from navgpt_lite.conversation.repl import Repl
 
-    options = {name: getattr(args, name) for name in ("known", "vlm", "aoi", "resolution", "crs")}
+    names = "known", "layer", "vlm", "aoi", "resolution", "crs"
+    options = {name: getattr(args, name) for name in names}
     Repl(Conversation(load_model(args.model), args.image, **options)).run()
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "train": "train an adapter from a recipe",
     "evaluate": "score a model on a dataset",
     "predict": "map the roads of images",
+    "review": "check proposed roads on a map, and keep the right ones",
     "score": "compare two road files",
     "chat": "talk with a model about tiles",
     "merge": "fold an adapter and its base models into one folder",

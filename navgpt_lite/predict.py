@@ -15,7 +15,7 @@ from navgpt_lite.errors import UserError, printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="an adapter or merged folder, or a Hub id")
+    add("model", metavar="MODEL", help="starter, an adapter or merged folder, or a Hub id")
     add(
         "images",
         nargs="+",
@@ -25,40 +25,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--out",
         metavar="PATH",
-        help="a road file (.geojson, .gpkg, .graphml, .osm, .shp, .fgb, .parquet, .csv), a picture, "
-        "or a folder that gets STEM.geojson for each image; an overlay goes beside each. "
+        help="a road file (.geojson, .gpkg, .graphml, .osm, .shp, .fgb, .parquet, .csv), a "
+        "picture, or a folder that gets STEM.geojson for each image; an overlay goes beside each. "
         "Without it, only the captions of single tiles are printed",
     )
-    add(
-        "--known", nargs="+", metavar="ROADS", help="the map that you have: only new roads are kept"
-    )
-    add("--layer", metavar="NAME", help="the layer of --known, if it has several")
+    add_ground_arguments(parser)
     add("--merged", metavar="FILE", help="also write the known and the new roads as one network")
-    add("--aoi", metavar="AREA", help="map only a polygon file's area, or WEST,SOUTH,EAST,NORTH")
-    add("--resolution", type=float, metavar="M", help="metres a pixel, for an image that lacks it")
-    add("--crs", help="the CRS of files that declare none, as EPSG:32633")
     add("--colour-by", metavar="ATTRIBUTE", help="colour the overlay's roads by this attribute")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--workers", type=int, default=1, metavar="N", help="processes, each with a card if it can")
     add("--scheduler", metavar="ADDRESS", help="draw on this Dask cluster")
 
 
+def add_ground_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that become `Settings`, which chat and review take too."""
+    add = parser.add_argument
+    add("--known", nargs="+", metavar="ROADS", help="the map that you have, to find what it lacks")
+    add("--layer", metavar="NAME", help="the layer of --known, if it has several")
+    add("--aoi", metavar="AREA", help="map only a polygon file's area, or WEST,SOUTH,EAST,NORTH")
+    add("--resolution", type=float, metavar="M", help="metres a pixel, for an image that lacks it")
+    add("--crs", help="the CRS of files that declare none, as EPSG:32633")
+
+
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.geo.area import read_area
     from navgpt_lite.mapping.batch.job import Job, plan
-    from navgpt_lite.mapping.batch.run import Run, Settings
+    from navgpt_lite.mapping.batch.run import Run
     from navgpt_lite.mapping.batch.workers import open_workers
     from navgpt_lite.mapping.road_map import NOTHING_DRAWN
-    from navgpt_lite.road_files.reading import find_road_files
+    from navgpt_lite.mapping.settings import Settings
 
     # Mistakes in the arguments are reported before torch and the model load.
     if args.workers < 1:
         raise UserError(f"--workers is a count from 1, not {args.workers}.")
-    known = find_road_files(args.known or [])
-    jobs = plan(args.images, args.out, args.merged, known)
+    settings = Settings.of(args.known, args.layer, args.aoi, args.resolution, args.crs)
+    jobs = plan(args.images, args.out, args.merged, settings.known)
     images = [image for job in jobs for image in job.images]
-    aoi = read_area(args.aoi) if args.aoi else None
-    settings = Settings(known, args.layer, aoi, args.resolution, args.crs, args.colour_by)
 
     with open_workers(args.model, args.workers, args.scheduler) as workers:
         if args.colour_by and args.colour_by not in workers.labels.attributes:
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"{args.model} has no attribute {args.colour_by!r}. It has: {learned}.")
         if presence_only := workers.task == "presence":
             jobs = [Job([image]) for image in images]
-        mapping = Run(workers, jobs, settings)
+        mapping = Run(workers, jobs, settings, args.colour_by)
         for scene, answer in mapping.answers():
             name = f"{printable(Path(scene.name).name)}: " if len(images) > 1 else ""
             print(name + answer, flush=True)

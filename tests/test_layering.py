@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 GDAL, TORCH = {"rasterio", "pyogrio"}, {"torch", "transformers"}
-BASE = {"errors", "files", "recipe", "recipe_file", "terminal"}
+BASE = {"errors", "files", "predict", "recipe", "recipe_file", "terminal"}
 # Each layer, and the libraries that it may not use. It may use the layers before it.
 LAYERS = {
     "roads": GDAL | TORCH,
@@ -27,7 +27,9 @@ LAYERS = {
     "evaluation": set(),
     "training": GDAL,
     "conversation": set(),
+    "review": set(),
 }
+OPTIONAL = {"distributed", "liger_kernel"}
 TOKENIZER_NEEDS = {"protobuf", "sentencepiece"}  # imported by transformers, for Vicuna
 
 
@@ -60,8 +62,10 @@ def test_no_folder_has_more_than_16_source_files():
 def test_the_declared_dependencies_are_the_imported_ones():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    declared = set(map(plain, setup["options"]["install_requires"].split()))
-    modules = {name[0] for name in imports(ROOT / "navgpt_lite")} - {"navgpt_lite"}
+    extras = setup["options.extras_require"]
+    lists = setup["options"]["install_requires"], extras["review"]
+    declared = {plain(name) for names in lists for name in names.split()}
+    modules = {name[0] for name in imports(ROOT / "navgpt_lite")} - {"navgpt_lite", *OPTIONAL}
     providers = packages_distributions()
     used = {plain(providers[module][0]) for module in modules - sys.stdlib_module_names}
     assert used == declared - TOKENIZER_NEEDS

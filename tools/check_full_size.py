@@ -184,7 +184,7 @@ def check(root: Path) -> dict[str, bool]:
     apart(write_full_size, root)
     write_tiles(root)
     print(f"| Stage | {' | '.join(COLUMNS.values())} | Result |\n|---|--:|--:|--:|--:|---|")
-    checks = {}
+    checks: dict[str, bool] = {}
     for name in RECIPES:
         with small_card():
             stages = {

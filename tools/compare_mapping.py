@@ -19,7 +19,7 @@ from PIL import Image
 
 import navgpt_lite
 from navgpt_lite.evaluation.comparison import compare_files
-from navgpt_lite.metrics.scores import Scores, pool
+from navgpt_lite.metrics.scores import Scores
 from navgpt_lite.model.process import tune_process
 from navgpt_lite.road_files.writing import write_roads
 from navgpt_lite.roads.road import Road
@@ -35,7 +35,7 @@ def measure(mapper: Mapper, images: list[Path], masks: Path) -> tuple[Scores, fl
         for image in images:
             mapper(image, Path(scratch, f"{image.stem}.geojson"))
         minutes = (time.process_time() - started) / 60
-        scores = pool(compare_files(masks, scratch).values()).scores()
+        scores = compare_files(masks, scratch)[0].scores()
     return scores, sum(float(np.prod(Image.open(image).size)) for image in images) / 1e6 / minutes
 
 

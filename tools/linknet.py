@@ -39,7 +39,7 @@ class LinkNet(nn.Module):
         self.network = smp.Linknet("tu-resnet18", encoder_weights=None if weights else True)
         if weights:
             self.network.load_state_dict(load_file(weights))
-        self.to(self.device, memory_format=torch.channels_last).eval()
+        self.to(self.device).to(memory_format=torch.channels_last).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Return a logit for each of the bytes (images, height, width, 3)."""

@@ -90,7 +90,11 @@ def write_resnet(folder: Path) -> Path:
     import timm
 
     torch.manual_seed(0)
-    sizes = {"channels": [8, 8, 16, 16], "layers": [1, 1, 1, 1], "zero_init_last": False}
+    sizes: dict[str, Any] = {
+        "channels": [8, 8, 16, 16],
+        "layers": [1, 1, 1, 1],
+        "zero_init_last": False,
+    }
     network = timm.create_model("resnet18", num_classes=2, **sizes)
     config = {"architecture": "resnet18", "num_classes": 2, "model_args": sizes}
     folder.mkdir(parents=True)

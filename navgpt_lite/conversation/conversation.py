@@ -6,8 +6,10 @@ agree. Any other question goes to a vision-language model, which sees the tile.
 
 from collections.abc import Generator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
+
+import shapely
 
 from navgpt_lite.conversation.answer import Answer
 from navgpt_lite.conversation.measurement import measure
@@ -19,20 +21,20 @@ from navgpt_lite.conversation.turn import Turn
 from navgpt_lite.conversation.view import View
 from navgpt_lite.conversation.vlm import Vlm
 from navgpt_lite.errors import UserError
-from navgpt_lite.geo.area import around, read_area
+from navgpt_lite.geo.area import around
 from navgpt_lite.geo.pairing import Paths
-from navgpt_lite.geo.scene import ImageSource, Scene, open_scene
+from navgpt_lite.geo.scene import ImageSource
 from navgpt_lite.geo.sources.finding import find_images, is_service
 from navgpt_lite.mapping.chunk import is_tile
-from navgpt_lite.mapping.known_map import KnownMap
 from navgpt_lite.mapping.mapper import USUAL_TILE_M, Mapper
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, PRESENCE_ONLY, RoadMap
 from navgpt_lite.mapping.seams import REACH_SHARE
-from navgpt_lite.road_files.reading import find_road_files
+from navgpt_lite.mapping.settings import Settings
 from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.roads.drawer import Drawer
 from navgpt_lite.roads.geometry import Box, Point, length
 from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.tile import Pixels
 
 MOST_WHOLE_TILES = 1000  # in area: a larger image is a job for `predict`
 SERVICE_TILES = 3  # a side of the scene that is fetched from a service, around a place
@@ -47,6 +49,7 @@ class Conversation:
         image: ImageSource | None = None,
         *,
         known: Paths | None = None,
+        layer: str | None = None,
         vlm: str | None = None,
         aoi: str | Path | Box | None = None,
         resolution: float | None = None,
@@ -56,9 +59,7 @@ class Conversation:
         self.turns: list[Turn] = []
         self.queued: list[Path | str] = []  # the rest of the open folder
         self.service: str | None = None  # imagery with no bounds, which `goto` opens a piece of
-        self._known, self._crs = known and find_road_files(known), crs
-        self._aoi = read_area(aoi) if aoi else None
-        self._open = partial(open_scene, tile=model.tile, crs=crs, resolution_m=resolution)
+        self._settings = Settings.of(known, layer, aoi, resolution, crs)
         self._view: View | None = None
         self._networks: dict[View, Network] = {}
         self._talk: list[tuple[str, str]] = []  # with the vision-language model, about this view
@@ -77,9 +78,9 @@ class Conversation:
     def open(self, image: ImageSource) -> None:
         """Look at a tile, at the middle of a larger scene, or at the first image of a folder."""
         if not isinstance(image, str | Path):
-            self._look_at(self._open(image))
+            self._look_at(image, None)
             self.queued, self.service = [], None
-        elif isinstance(image, str) and is_service(image) and not self._aoi:
+        elif isinstance(image, str) and is_service(image) and not self._settings.aoi:
             self.queued, self.service, self._view = [], image, None
         else:
             self.queued = find_images([image])
@@ -89,7 +90,7 @@ class Conversation:
         """Look at the folder's next image. If that cannot be read, the next call passes it."""
         if not self.queued:
             raise UserError("there is no next image. Open a folder to step through.")
-        self._look_at(self._open(self.queued.pop(0), aoi=self._aoi))
+        self._look_at(self.queued.pop(0), self._settings.aoi)
         self.service = None
 
     def goto(self, x: float, y: float, *, lonlat: bool = False) -> None:
@@ -97,7 +98,7 @@ class Conversation:
         if self.service and lonlat:
             tile = self.model.tile
             tile_m = tile.size_px * tile.resolution_m if tile.resolution_m else USUAL_TILE_M
-            self._look_at(self._open(self.service, aoi=around(x, y, SERVICE_TILES * tile_m / 2)))
+            self._look_at(self.service, around(x, y, SERVICE_TILES * tile_m / 2))
         scene = self.view.scene
         self._move(View.around(scene, *View.whole(scene).locate(Place((x, y), lonlat))))
 
@@ -141,7 +142,7 @@ class Conversation:
         view = self.view
         if query.whole and not is_tile(view.scene):
             view = View.whole(view.scene)
-        if text := obstacle(query, self.reader.legend, view, bool(self._known)):
+        if text := obstacle(query, self.reader.legend, view, bool(self._settings.known)):
             return view, Answer(text)
         if self._roads(view).prediction.unlocated:
             is_plain = query.kind == "presence" and not query.is_narrowed
@@ -153,7 +154,7 @@ class Conversation:
         """Yield the vision-language model's answer, after its name."""
         said = ""
         try:
-            for piece in self.vlm.reply(self._view and self._view.pixels, self._talk, question):
+            for piece in self.vlm.reply(self._pixels, self._talk, question):
                 said += piece
                 yield piece
         finally:
@@ -165,7 +166,7 @@ class Conversation:
         """Yield the untuned model's answer to the last question alone, about the same image."""
         if not self.turns:
             raise UserError("there is no question to repeat. Ask one first.")
-        return self.vlm.reply(self._view and self._view.pixels, [], self.turns[-1].question)
+        return self.vlm.reply(self._pixels, [], self.turns[-1].question)
 
     def reset(self) -> None:
         """Forget what was said. The image stays open."""
@@ -177,7 +178,9 @@ class Conversation:
         if view not in self._networks:
             roads, model = self._roads(view).prediction.roads, self.model
             # A model that draws single tiles gives loose lines, which its caption keeps so.
-            is_loose = model.windows.most_strides == 1 and is_tile(view.scene) and not self._known
+            is_loose = (
+                model.windows.most_strides == 1 and is_tile(view.scene) and not self._settings.known
+            )
             snap_px = REACH_SHARE * model.tile.size_px * is_loose
             trace = cache(Mapper(model, view.scene).trace)
             network = Network(view, self.reader.legend, roads, trace, snap_px)
@@ -185,6 +188,10 @@ class Conversation:
                 network = network.with_known(self._mapper.known, self._mapper.unseen)
             self._networks[view] = network
         return self._networks[view]
+
+    @property
+    def _pixels(self) -> Pixels | None:
+        return self._view.pixels if self._view else None
 
     def _roads(self, view: View) -> RoadMap:
         width, height = view.size
@@ -194,10 +201,10 @@ class Conversation:
             self._maps[view] = self._mapper.roads(None if is_tile(view.scene) else view.box)
         return self._maps[view]
 
-    def _look_at(self, scene: Scene) -> None:
+    def _look_at(self, image: ImageSource, aoi: shapely.Geometry | None) -> None:
+        (scene,) = replace(self._settings, aoi=aoi).scenes([image], self.model.tile)
         view, known = View.around(scene, scene.width / 2, scene.height / 2), None
-        if self._known:
-            known_map = KnownMap(self._known, [scene], self._crs)
+        if known_map := self._settings.known_map([scene]):
             known = known_map.on(scene)
             known_map.check_used()
         self._move(view)

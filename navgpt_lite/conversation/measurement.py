@@ -22,7 +22,7 @@ from navgpt_lite.roads.geometry import (
     to_shapely,
 )
 from navgpt_lite.roads.prediction import Prediction
-from navgpt_lite.roads.road import Line, Road, lines_of
+from navgpt_lite.roads.road import Line, Lines, Road, lines_of
 from navgpt_lite.roads.routing import components
 
 QUARTERS = [Part((down, across)) for down in ("top", "bottom") for across in ("left", "right")]
@@ -88,7 +88,8 @@ class Measurement:
     def where(self) -> str:
         if self.query.one_road:
             course = " then ".join(map(self._course, self.lines))
-            return f"{self._one()} is {self._size(self.sizes[0])} long: {course} {self._system}.{self._gap()}"
+            size = self._size(self.sizes[0])
+            return f"{self._one()} is {size} long: {course} {self._system}.{self._gap()}"
         if self.is_plain and not (self.query.unit == "lonlat" and self.view.scene.crs):
             return write_caption(
                 Prediction([Road(line - self.view.box[:2]) for line in self.lines])
@@ -148,7 +149,8 @@ class Measurement:
         found = [Measurement(replace(everywhere, part=part), self.network) for part in QUARTERS]
         found.sort(key=lambda one: -sum(one.sizes))
         each = (f"{self._size(sum(one.sizes))}{phrasing.where(one.query)}" for one in found)
-        return f"Length of {phrasing.subject(replace(everywhere, part=None), None, self.view)} by quarter: {listing(each)}."
+        roads = phrasing.subject(replace(everywhere, part=None), None, self.view)
+        return f"Length of {roads} by quarter: {listing(each)}."
 
     def junctions(self) -> Answer:
         nodes = self._nodes(self.network.junctions)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 from bisect import bisect_right
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
@@ -78,7 +79,7 @@ class Tiles:
     def _sample(self, image_id: str, label: dict[str, Any]) -> Sample:
         if "roads" in label:
             lines = label["roads"] or []
-            values = chain(label.get("attributes") or [], repeat({}))
+            values: Iterable[dict[str, Any]] = chain(label.get("attributes") or [], repeat({}))
             roads = [
                 Road(np.array(line, float), 1.0, {k: v for k, v in own.items() if v is not None})
                 for line, own in zip(lines, values, strict=False)

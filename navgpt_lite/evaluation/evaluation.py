@@ -84,7 +84,7 @@ class Evaluation:
         """By length, each attribute that both the labels and the model state."""
         stated = {name for _, drawn in self._roads for road in drawn for name in road.attributes}
         found = {
-            name: Agreement.of([attribute_answers(*pair, name) for pair in self._roads])
+            name: Agreement.of([attribute_answers(t, d, name) for t, d in self._roads])
             for name in sorted(stated)
         }
         return {name: agreement for name, agreement in found.items() if agreement}
@@ -196,7 +196,7 @@ def evaluate_tiles(
     predictions = drawer.draw(map(tiles.image, track(range(len(tiles)), "Drawing tiles")))
     tallies = None
     answered = [one for one in predictions if one.complete]
-    if not any(one.unlocated for one in (*tiles.samples, *answered)):
+    if not any([one.unlocated for one in tiles.samples] + [one.unlocated for one in answered]):
         scale = resolution_m or 1.0
         pairs = zip(tiles.samples, track(predictions, "Scoring"), strict=True)
         tallies = np.array(

@@ -11,7 +11,7 @@ import shapely
 from rasterio.crs import CRS
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.geo.masks import read_mask
+from navgpt_lite.geo.masks import RoadMask
 from navgpt_lite.geo.projection import LONLAT, reproject
 from navgpt_lite.geo.scene import Scene, open_scene
 from navgpt_lite.metrics.centerline import TOLERANCE_M
@@ -70,7 +70,8 @@ class Side:
                     f"{path} is {scene.width:,} x {scene.height:,} px, and a mask may have "
                     f"{MAX_MASK_PIXELS:,} pixels. Cut it into a folder of smaller ones."
                 )
-            lines = mask_to_roads(read_mask(scene.raster, scene, (0, 0, scene.width, scene.height)))
+            road, _ = RoadMask(path, road_values).read(scene, (0, 0, scene.width, scene.height))
+            lines = mask_to_roads(road)
             if scene.crs:
                 lines = transformed(lines, lambda points: scene.to_map(points, scene.crs))
             return cls(cls.of_lines(path, lines, scene.crs).file, _outline(scene))

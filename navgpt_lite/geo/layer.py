@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import product
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from PIL.Image import Resampling
 
 from navgpt_lite.errors import UserError
@@ -45,8 +45,8 @@ class Layer:
     ) -> None:
         self.sources, self.grid, self.trained = sources, grid, trained
         self.own_grid, self.is_deep = sources[0].grid, sources[0].dtype != np.uint8
-        starts = [self.own_grid.from_grid(np.zeros((1, 2)), s.grid)[0] for s in sources[1:]]
-        starts = np.round([(0, 0), *starts]).astype(int)
+        others = [self.own_grid.from_grid(np.zeros((1, 2)), s.grid)[0] for s in sources[1:]]
+        starts = np.round([(0, 0), *others]).astype(int)
         self.boxes = np.hstack([starts, starts + [source.size for source in sources]])
         self.sharpness = round(max(sources[0].pixel_m or [1]), 2)  # lower is sharper
         self._extent = extent
@@ -117,7 +117,11 @@ class Layer:
         return to_bytes(patch, self._ranges.get(index, self.value_range))
 
     def _paste(
-        self, box: Box, read: Callable[[int, Box], Patch], dtype: type, skipped: list[str] | None
+        self,
+        box: Box,
+        read: Callable[[int, Box], Patch],
+        dtype: DTypeLike,
+        skipped: list[str] | None,
     ) -> Patch:
         whole = Patch.empty(box, self.sources[0].channels, dtype)
         for index in touching(self.boxes, box):

@@ -12,6 +12,7 @@ from shapely.affinity import translate
 from navgpt_lite.geo.layout import not_georeferenced, outside_aoi
 from navgpt_lite.geo.projection import LONLAT
 from navgpt_lite.geo.scene import Scene
+from navgpt_lite.geo.sources.source import Source
 
 NEAR_DEGREES = 0.01
 
@@ -28,7 +29,8 @@ def open_mosaics(scenes: Sequence[Scene], aoi: shapely.Geometry | None = None) -
     across_180 = [translate(outline, 360) for outline in outlines]
     pairs = shapely.STRtree(outlines).query([*outlines, *across_180], "dwithin", NEAR_DEGREES)
     links = coo_array((np.ones(pairs.shape[1]), tuple(pairs % len(scenes))), (len(scenes),) * 2)
-    numbers, groups = connected_components(links, directed=False)[1], defaultdict(list)
+    numbers = connected_components(links, directed=False)[1]
+    groups: dict[int, list[Source]] = defaultdict(list)
     for number, scene in zip(numbers, scenes, strict=True):
         groups[number] += scene.sources
     if aoi is not None:

@@ -4,10 +4,12 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from navgpt_lite.errors import UserError
 
 Paths = str | Path | Sequence[str | Path]
+Named = TypeVar("Named", bound=str | Path)
 
 _PRODUCT = "ms|mul|pan|rgb|ps|geojson|roads?|speed|masks?|labels?"  # what follows a city's name
 SPACENET_CHIP = re.compile(
@@ -69,15 +71,15 @@ def pair_by_name(images: list[Path], labels: list[Path]) -> dict[Path, Path]:
     return pairs
 
 
-def separate(images: list[Path], masks: list[Path]) -> tuple[list[Path], list[Path]]:
+def separate(images: Sequence[Named], masks: list[Path]) -> tuple[list[Named], list[Path]]:
     """Tell images from masks where one folder holds both, as `1_sat.jpg` and `1_mask.png`."""
-    both = {path.resolve() for path in images} & {path.resolve() for path in masks}
+    both = {Path(path).resolve() for path in images} & {path.resolve() for path in masks}
 
     def is_mask(path: Path) -> bool:
         return bool({"mask", "label", "gt", "map"} & set(re.split(r"[_\- .]", path.stem.lower())))
 
     return (
-        [path for path in images if path.resolve() not in both or not is_mask(path)],
+        [one for one in images if Path(one).resolve() not in both or not is_mask(Path(one))],
         [path for path in masks if path.resolve() not in both or is_mask(path)],
     )
 

@@ -128,7 +128,7 @@ def _resample(
         if is_aligned:
             return np.array(image.resize(size, kernel, (*quad[0], *quad[2])))
         shrink = 1 if kernel == Resampling.NEAREST else max(1, ratios.min() / WARP_OVERSAMPLING)
-        small = image.resize(tuple(round(side / shrink) for side in image.size), kernel)
+        small = image.resize([round(side / shrink) for side in image.size], kernel)
         data = (quad * small.size / image.size).ravel().tolist()
         kernel = Resampling.BILINEAR if kernel == Resampling.BOX else kernel
         return np.array(small.transform(size, Image.Transform.QUAD, data, kernel))

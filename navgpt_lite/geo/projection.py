@@ -7,10 +7,11 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 from pyproj import Geod, Transformer
-from rasterio import warp
+from rasterio import Env, warp
 from rasterio.crs import CRS
 from shapely.affinity import translate
 
+from navgpt_lite.errors import UserError
 from navgpt_lite.roads.geometry import Box
 
 Points = NDArray[np.float64]
@@ -27,6 +28,15 @@ _transformer = lru_cache(Transformer.from_crs)
 def on_earth(crs: CRS | None) -> CRS | None:
     """Return `crs`, unless it is a local one that converts to no other."""
     return crs if crs and (crs.is_geographic or crs.is_projected) else None
+
+
+def parse_crs(given: CRS | str | None) -> CRS | None:
+    """Return the CRS that `--crs` names."""
+    try:
+        with Env():  # or GDAL prints its own complaint
+            return CRS.from_user_input(given) if given else None
+    except ValueError:
+        raise UserError(f"--crs {given!r} names no CRS. Write one as EPSG:32633.") from None
 
 
 def apply(transform: Affine, points: Points) -> Points:

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from math import ceil
 from typing import Self
@@ -75,14 +75,17 @@ class Scene:
 
     def read_reduced(self, factor: float, skipped: list[str] | None = None) -> Pixels:
         """Return the whole scene in pixels `factor` times as wide, which may be under 1."""
-        whole = 0, 0, ceil(self.width / factor), ceil(self.height / factor)
-        grid = Grid(self.transform, self.crs, self.grid.middle_x).scaled(factor, factor)
-        layers, bounds = self._stack(grid, whole, factor)
+        whole, read = self._whole(factor), self.reduced(factor)
         pixels = np.zeros((whole[3], whole[2], 3), np.uint8)
         for square in squares(whole, BLOCK_PX):
             box = overlap(square, whole) or whole
-            pixels[slices(box, whole)] = composite(layers, bounds, box, skipped)[0]
+            pixels[slices(box, whole)] = read(box, skipped)[0]
         return pixels
+
+    def reduced(self, factor: float) -> Callable[[Box, list[str] | None], tuple[Pixels, Mask]]:
+        """Return what reads a box of the scene, in pixels `factor` times as wide."""
+        grid = Grid(self.transform, self.crs, self.grid.middle_x).scaled(factor, factor)
+        return partial(composite, *self._stack(grid, self._whole(factor), factor))
 
     def crop(self, left: int, top: int, right: int, bottom: int) -> Self:
         """Return a part that has its own (0, 0), and converts to the map and the file as before."""
@@ -114,7 +117,7 @@ class Scene:
         """Return a digest that changes whenever the pixels or the footprint of `box` may have."""
         box = moved(box, *self.origin)
         margin = nodata.CONTEXT_PX + nodata.CELL_PX
-        near = touching(self._bounds + (-margin, -margin, margin, margin), box)
+        near = touching(self._bounds + margin * np.array([-1, -1, 1, 1]), box)
         images = [(self.sources[i].fingerprint, self._layers[i].value_range) for i in near]
         area = shapely.to_wkt((self._area & shapely.box(*box)).simplify(0.01).normalize(), 1)
         grid = self.grid.lattice, self.pixel_m
@@ -153,6 +156,9 @@ class Scene:
     @property
     def _box(self) -> Box:
         return moved((0, 0, self.width, self.height), *self.origin)
+
+    def _whole(self, factor: float) -> Box:
+        return 0, 0, ceil(self.width / factor), ceil(self.height / factor)
 
     def _to_source(self, points: Points) -> Points:
         pixels = self.source.grid.from_grid(points + self.origin, self.grid).round(6)

@@ -43,6 +43,14 @@ def conflate(drawn: Roads, known: KnownLines, overpasses: bool) -> Roads:
     return sorted(roads, key=lambda road: -road.confidence)
 
 
+def attach(roads: Roads, known: KnownLines) -> Roads:
+    """Join roads to a map where they cross it or end near it, and drop none of them."""
+    if not known.lines:
+        return roads
+    roads = _through(roads, as_points(known.level_crossings(lines_of(roads))), known)
+    return _attached(roads, _landings(roads, known), known)
+
+
 def _subtracted(drawn: Roads, known: KnownLines) -> Roads:
     pieces, owners = to_pieces(lines_of(drawn), PIECE * known.reach_px)
     is_new = np.ones(len(pieces), bool)
@@ -101,7 +109,8 @@ def _attached(roads: Roads, targets: dict[Point, Point], known: KnownLines) -> R
 def _pruned(roads: Roads, known: KnownLines) -> Roads:
     """Drop what never gets clear of the known roads: their far lanes, and driveways."""
     joined, free = _classify_nodes(roads, known)
-    kept, dropped = [], []
+    kept: Roads = []
+    dropped: Roads = []
     for road, clearance_px in zip(roads, known.clearances(lines_of(roads)), strict=True):
         tips = ends(road.line)
         is_detour = joined.issuperset(tips) and known.dead_ends.isdisjoint(tips)

@@ -7,7 +7,7 @@ import shapely
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.pairing import listed, pairing_key
-from navgpt_lite.geo.projection import LONLAT
+from navgpt_lite.geo.projection import LONLAT, parse_crs
 from navgpt_lite.geo.scene import Scene
 from navgpt_lite.mapping.road_map import exported
 from navgpt_lite.road_files.reading import read_known
@@ -34,7 +34,7 @@ class KnownMap:
         tables = [path for path in paths if path.suffix.lower() == ".csv"]
         files = [read_known(path, layer, near) for path in paths if path not in tables]
         self._tables = read_tables(tables)
-        self._pairing = RoadPairing(files, [Path(scene.name) for scene in scenes], read_crs(crs))
+        self._pairing = RoadPairing(files, [Path(scene.name) for scene in scenes], parse_crs(crs))
         self._records: dict[RoadIndex, Roads] = {}
         self._record_of: dict[Road, Road] = {}
         self._elsewhere: UserError | None = None

@@ -8,19 +8,17 @@ from pathlib import Path
 
 import shapely
 
-from navgpt_lite.geo.area import read_area
 from navgpt_lite.geo.pairing import Paths
-from navgpt_lite.geo.scene import ImageSource, Scene, open_scene
+from navgpt_lite.geo.scene import ImageSource, Scene
 from navgpt_lite.mapping.chunk import Chunk, is_tile
 from navgpt_lite.mapping.conflation import conflate
 from navgpt_lite.mapping.drawing import Drawing
 from navgpt_lite.mapping.known_lines import KnownLines
-from navgpt_lite.mapping.known_map import KnownMap
 from navgpt_lite.mapping.road_map import RoadMap
 from navgpt_lite.mapping.seams import REACH_SHARE, stitch
+from navgpt_lite.mapping.settings import Settings
 from navgpt_lite.mapping.splicing import as_parts_of
 from navgpt_lite.mapping.window import PixelBox, Window, cover
-from navgpt_lite.road_files.reading import find_road_files
 from navgpt_lite.roads.drawer import Drawer
 from navgpt_lite.roads.geometry import Box, Point, clip, to_shapely
 from navgpt_lite.roads.prediction import Prediction
@@ -38,15 +36,17 @@ def map_roads(
     image: ImageSource,
     *,
     known: Paths | None = None,
+    layer: str | None = None,
     aoi: str | Path | Box | None = None,
     resolution: float | None = None,
     crs: str | None = None,
 ) -> RoadMap:
     """Map the roads of an image or, given `known` road files, those that they lack."""
-    with open_scene(image, model.tile, crs, resolution, aoi and read_area(aoi)) as scene:
-        if known is None:
+    settings = Settings.of(known, layer, aoi, resolution, crs)
+    (scene,) = settings.scenes([image], model.tile)
+    with scene:
+        if not (known_map := settings.known_map([scene], whole=True)):
             return Mapper(model, scene).roads()
-        known_map = KnownMap(find_road_files(known), [scene], crs, whole=True)
         mapper = Mapper(model, scene, placed := known_map.on(scene))
         known_map.check_used()
         found = mapper.roads()
@@ -132,12 +132,16 @@ class Mapper:
             one = replace(grid, most_strides=max(self._extent))
             (window,) = cover(near, self._extent, self.scene.origin, one)
         box = shapely.box(*window.box)
-        others = self._indexed([*(self.known or []), *map(Road, joined_to or [])])
+        others = self.lines_with(joined_to or [])
         chunk = Chunk(self.scene, window, self.scene.footprint & box, others.level_in(box), start)
         roads = conflate(chunk.draw(self.drawer).roads, others, self._overpasses)
         tree = shapely.STRtree(to_shapely(lines_of(roads)))
         nearest = tree.query_nearest(here, CLICK_REACHES * others.reach_px, all_matches=False)
         return [roads[number] for number in nearest]
+
+    def lines_with(self, more: Lines) -> KnownLines:
+        """Return the known roads and `more`, for other roads to be joined to."""
+        return self._indexed([*(self.known or []), *map(Road, more)])
 
     def _indexed(self, known: Roads) -> KnownLines:
         tile_px = self.scene.tile.size_px

@@ -15,7 +15,7 @@ from scipy.spatial import KDTree
 
 from navgpt_lite.mapping.splicing import find_copies, keep_pieces, merge_at, move_nodes, split_near
 from navgpt_lite.roads.geometry import Box, Point, degrees, ends, length, to_pieces, to_segments
-from navgpt_lite.roads.road import Line, Roads, lines_of
+from navgpt_lite.roads.road import Line, Road, Roads, lines_of
 
 REACH_SHARE = 6 / 224  # of a tile's side: two windows' copies of a road lie no further apart
 # The other distances are in reaches.
@@ -45,7 +45,7 @@ def _in_line(
     for number, ((start, stop), roads) in enumerate(strips):
         if number:
             roads = _join(held, roads, axis, start + OFF_GRID_PX, reach_px)
-        held, whole = [], []
+        held, whole = [], list[Road]()
         for road in roads:
             (held if road.line[:, axis].max() > stop - BAND * reach_px else whole).append(road)
         yield whole
@@ -115,7 +115,7 @@ def _meeting_points(
             for end in ends(line):
                 groups.add(end)
             groups.merge(*ends(line))
-    degree, moves = degrees(lines_of(roads)), {}
+    degree, moves = degrees(lines_of(roads)), dict[Point, Point]()
     for group in groups.subsets():
         if not met.isdisjoint(group):
             most = max(degree[node] for node in group)

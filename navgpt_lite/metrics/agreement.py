@@ -110,6 +110,5 @@ def _crossings(lines: Lines, least_roads: int) -> tuple[Points, list[str]]:
         at for at, count in degrees(split_at_junctions(lines)).items() if count >= least_roads
     ]
     apart = np.unique(crossings(to_segments(lines)[0])[1].round(6), axis=0)
-    return np.vstack([np.reshape(joined, (-1, 2)), apart]), [JOINED] * len(joined) + [APART] * len(
-        apart
-    )
+    kinds = [JOINED] * len(joined) + [APART] * len(apart)
+    return np.vstack([np.reshape(joined, (-1, 2)), apart]), kinds

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
@@ -81,6 +82,20 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise UserError(
             f"{path} is damaged, or holds more than plain tensors. Copy or download it again."
         ) from error
+
+
+def open_tensors(path: Path) -> safe_open:
+    # Mapped pages would count as the process's own memory.
+    return safe_open(path, framework="pt", backend="pread")
+
+
+def is_whole(path: Path) -> bool:
+    """Return whether `path` exists and holds every byte that its header promises."""
+    try:
+        with open_tensors(path):
+            return True
+    except (SafetensorError, FileNotFoundError):
+        return False
 
 
 def save_tensors(

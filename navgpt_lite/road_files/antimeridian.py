@@ -13,7 +13,7 @@ DEGREE_DECIMALS = 8  # about a millimetre
 
 def straddle(lines: Lines) -> bool:
     """Say whether the lines lie together around 180°, written on both sides of it."""
-    longitudes = np.concatenate([line[:, 0] for line in lines] or [[0]])
+    longitudes = np.concatenate([line[:, 0] for line in lines] or [np.zeros(1)])
     return bool(np.ptp(longitudes) > 180 > np.ptp(longitudes % 360))
 
 

@@ -48,20 +48,3 @@ class RoadFile:
         outline = np.column_stack([np.unwrap(outline[:, 0], period=360), outline[:, 1]])
         middle = np.mean(self.coverage.bounds[::2] if self.coverage else self.roads[0].line[:, 0])
         return outline + np.array([360 * round((middle - outline[:, 0].mean()) / 360), 0])
-
-
-def __getattr__(name: str) -> object:
-    """The readers under their earlier names, until their callers have moved."""
-    from dataclasses import replace
-
-    from navgpt_lite.road_files import gdal_files, pixel_csv, reading
-
-    def read_roads(*args, **kw):  # type: ignore[no-untyped-def]
-        file = reading.read_roads(*args, **kw)
-        return replace(file, roads=file.lines)
-
-    names = {"read_roads": read_roads, "read_pixel_csv": pixel_csv.read_pixel_csv}
-    names |= {"VECTOR_SUFFIXES": reading.ROAD_SUFFIXES, "gdal_path": gdal_files.gdal_path}
-    if name not in names:
-        raise AttributeError(name)
-    return names[name]

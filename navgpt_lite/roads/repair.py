@@ -118,17 +118,18 @@ def join_loose_ends(roads: Lines, snap_px: float, settled: Container[Point] = ()
     best = first_of_each(tip, np.hypot(*(feet - tips[tip]).T))
     tip, target, feet = tip[best], target[best], feet[best]
 
-    # Two ends that reach for each other meet half way, which leaves no kink and no sliver.
+    # Ends that reach for each other meet half way, which leaves no kink and no sliver.
     links = np.stack([tips[tip], feet], axis=1)
     pairs = KDTree(links.mean(axis=1)).query_pairs(snap_px, output_type="ndarray")
-    free = np.ones(len(tip), bool)
-    for a, b in pairs:
-        mutual = owners[target[a]] == own[tip[b]] and owners[target[b]] == own[tip[a]]
-        if mutual and free[a] and free[b]:
-            free[[a, b]] = False
-            middle = links[[a, b], 0].mean(axis=0)
-            for index, side in (loose[tip[a]], loose[tip[b]]):
-                segments[np.searchsorted(owners, index - side) + side, side] = middle
+    mutual = (owners[target[pairs]] == own[tip[pairs]][:, ::-1]).all(axis=1)
+    free = ~np.isin(np.arange(len(tip)), pairs[mutual])
+    meetings = DisjointSet(np.flatnonzero(~free))
+    for a, b in pairs[~free[pairs].any(axis=1)]:  # at a crossroads, two couples are one meeting
+        meetings.merge(a, b)
+    for meeting in map(sorted, meetings.subsets()):
+        middle = links[meeting, 0].mean(axis=0)
+        for index, side in (loose[number] for number in tip[meeting]):
+            segments[np.searchsorted(owners, index - side) + side, side] = middle
     pieces = cut_segments(segments, target[free], feet[free])
     return from_segments(np.concatenate([pieces, links[free]]))
 

@@ -27,6 +27,7 @@ from navgpt_lite.tiling.windows import candidate_windows
 
 BLOCK_PX = 2048
 MASK_MARGIN_PX = 64  # traced beyond a block, so that its edges are right
+LEAST_IMAGERY = 1 / 6  # of a tile
 CROP_FULLNESS = 0.75  # a crop shows at least this much of a stated area, against the best crop
 
 
@@ -85,7 +86,9 @@ def survey(block: Block, crops: float, seed: tuple[int, int]) -> tuple[Lines, ND
     shown = labelled if source.stated else np.ones_like(labelled)
     roads = on_valid_ground(roads, valid & shown, (left, top))
     kinds = [ground.OUTSIDE, ground.NODATA, ground.UNLABELLED]
-    states = np.select([~shown, ~valid, ~labelled], np.uint8(kinds), np.uint8(ground.UNUSED))
+    states = np.select(
+        [~shown, ~valid, ~labelled], [*map(np.uint8, kinds)], np.uint8(ground.UNUSED)
+    )
 
     rng = np.random.default_rng(seed)
     windows = candidate_windows(block.box, block.extent, size, crops, rng)
@@ -94,7 +97,10 @@ def survey(block: Block, crops: float, seed: tuple[int, int]) -> tuple[Lines, ND
         windows["symmetry"] = (first + np.arange(len(windows))) % tile_labels.SYMMETRIES
     x, y = windows["x"], windows["y"]
     shares = [_window_means(m, x - left, y - top, size) for m in (valid & shown, shown, labelled)]
-    windows["valid"] = shares[0] >= tile_labels.MIN_VALID_SHARE * shares[1]
+    imagery = shares[0] / shares[1].clip(min=1e-9)
+    # Where no-data leaves only a strip, as at the edge of a survey, its fullest tiles have to do.
+    fullest = imagery[windows["on_grid"]].max() if min(scene.width, scene.height) >= size else 1
+    windows["valid"] = imagery >= tile_labels.MIN_VALID_SHARE * max(fullest, LEAST_IMAGERY)
     windows["labelled"] = shares[2] >= tile_labels.least_labelled(source.stated)
     if source.stated:
         windows["labelled"] &= windows["on_grid"] | (shares[2] >= CROP_FULLNESS * shares[2].max())

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rasterio import Env
-from rasterio.crs import CRS
-
 from navgpt_lite.dataset.writer import check_replaceable, write_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.area import Area, read_area
 from navgpt_lite.geo.pairing import Paths, separate
+from navgpt_lite.geo.projection import parse_crs
 from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.geo.sources.finding import find_images, is_tile_folder
 from navgpt_lite.geo.tile_server import find_server
@@ -76,7 +74,7 @@ def build_dataset(
     most_tiles = DEFAULT_TILES if max_tiles is None else max_tiles
     _check_options(sampling, most_tiles)
     check_replaceable(out)
-    assumed, columns, values = _parse_crs(crs), _items(attributes), _items(road_values)
+    assumed, columns, values = parse_crs(crs), _items(attributes), _items(road_values)
     for_vectors = {"layer": layer, "where": where, "attributes": columns}
     if not masks:
         _refuse_unused("roads" if roads else "captions", road_values=values)
@@ -172,11 +170,3 @@ def _local(paths: Paths) -> list[Path]:
     if not all(isinstance(path, Path) for path in found):
         raise UserError("masks and captioned images are files, not URLs. Download them first.")
     return list(map(Path, found))
-
-
-def _parse_crs(text: str | None) -> CRS | None:
-    try:
-        with Env():
-            return CRS.from_user_input(text) if text else None
-    except ValueError:
-        raise UserError(f"--crs {text!r} names no CRS. Write one as EPSG:32633.") from None

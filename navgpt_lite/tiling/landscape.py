@@ -143,7 +143,7 @@ class _Brush:
     rng: Generator
 
     def tint(self, palette: Sequence[Colour]) -> Colour:
-        return _shade(palette[self.rng.integers(len(palette))], self.rng.uniform(0.9, 1.1))
+        return _shade(palette[int(self.rng.integers(len(palette)))], self.rng.uniform(0.9, 1.1))
 
     def line(self, points: NDArray, width_px: float, colour: Colour) -> None:
         width = round(width_px * OVERSAMPLE)

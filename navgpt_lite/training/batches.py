@@ -18,7 +18,7 @@ class Budget:
     """How much one forward and backward pass may hold."""
 
     tokens: int
-    prefix_tokens: int  # what each tile costs besides its answer
+    tile_tokens: int  # what each tile costs besides its answer
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def micro_batches(
     for index, rng in draws:
         sample, features = reader.read(index, rng)
         one = example(sample, rng)
-        cost = budget.prefix_tokens + one.tokens
+        cost = budget.tile_tokens + one.tokens
         if examples and held + cost > budget.tokens:
             yield MicroBatch(stack(rows), examples)
             rows, examples, held = [], [], 0

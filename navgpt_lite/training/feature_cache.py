@@ -19,11 +19,10 @@ from safetensors import SafetensorError
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.encoders.encoder import ENCODER_BATCH, Encoder
 from navgpt_lite.model.head import PIXELS, Features
-from navgpt_lite.model.weights import save_tensors
+from navgpt_lite.model.weights import is_whole, open_tensors, save_tensors
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.terminal import log, track
 from navgpt_lite.training.eviction import features_folder
-from navgpt_lite.training.tensor_files import is_whole, open_tensors
 from navgpt_lite.training.tile_reader import TileReader
 from navgpt_lite.training.variation import Variation
 

@@ -15,7 +15,7 @@ from navgpt_lite.files import replacing
 from navgpt_lite.recipe import Recipe
 from navgpt_lite.recipe_file import KEYS, flatten
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, the pointer has other names for its weights
 RECORD, LOCK, PARTIAL = "run.json", ".lock", ".partial-*"
 # These do not change what is learned. The dataset is compared by content, so that it may move.
 FREE_KEYS = {

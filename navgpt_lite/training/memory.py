@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from navgpt_lite.model.device import is_ampere_or_later
@@ -16,6 +17,7 @@ NF4_BYTES = 0.516  # four bits, and a double-quantized scale for each block
 TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
 POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
 QFORMER_TILE_BYTES = 30_000_000  # when it is trained, in fp32
+ENCODER_WIDTHS = 24  # what a layer of a tuned encoder keeps for each patch, in its own widths
 PADDING = 1.3  # without FlashAttention, samples of like length are padded to one
 USABLE_SHARE = 0.9  # of a limit; the rest is for the allocator's fragments
 # A card holds its context and workspaces; a CPU, the libraries and its compiled kernels.
@@ -27,13 +29,14 @@ class Memory:
     """How training fits in `limit_bytes`: the size of its micro-batches, and what they take."""
 
     micro_tokens: int
+    tile_tokens: int  # what a tile costs besides its answer: its prefix, and a tuned encoder
     recompute: bool  # whether some tile is over `micro_tokens`, and must be checkpointed to fit
     peak_bytes: float
     limit_bytes: float
 
 
-def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: int) -> Memory:
-    """Size micro-batches for tiles of up to `longest` tokens, and `step_tokens` in a step.
+def fit_memory(model: RoadModel, limit_bytes: float, answers: NDArray, batch_size: int) -> Memory:
+    """Size micro-batches for steps of `batch_size` tiles, whose `answers` have so many tokens.
 
     A tile that does not fit goes alone, and only its activations are recomputed.
     """
@@ -42,9 +45,13 @@ def fit_memory(model: RoadModel, limit_bytes: float, longest: int, step_tokens: 
     room = USABLE_SHARE * limit_bytes - fixed
     kept, recomputed = (_token_bytes(model, recompute) for recompute in (False, True))
     tokens = max(1, min(int(room / kept), MAX_MICRO_TOKENS[model.device.type]))
-    recompute = longest * kept > room
-    most = max(min(tokens, step_tokens) * kept, longest * (recomputed if recompute else kept))
-    return Memory(tokens, recompute, fixed + most, limit_bytes)
+    tile_tokens = model.head.prefix_tokens + int(_encoder_tile_bytes(model) / kept)
+    lengths = answers + tile_tokens
+    # Over a whole run, some step is about this long.
+    step_tokens = batch_size * lengths.mean() + 3 * batch_size**0.5 * lengths.std()
+    recompute = bool(lengths.max() * kept > room)
+    most = max(min(tokens, step_tokens) * kept, lengths.max() * (recomputed if recompute else kept))
+    return Memory(tokens, tile_tokens, recompute, float(fixed + most), limit_bytes)
 
 
 def encoding_bytes(encoder: Encoder) -> float:
@@ -63,6 +70,13 @@ def _weight_bytes(model: RoadModel) -> float:
         return NF4_BYTES if model.recipe.four_bit and weight in linear else weight.itemsize
 
     return sum(weight.numel() * size(weight) for weight in model.parameters())
+
+
+def _encoder_tile_bytes(model: RoadModel) -> float:
+    """Return what a tile keeps for the backward pass through the encoder, if that is trained."""
+    shape, layers = model.encoder.shape, model.encoder.layers
+    values = ENCODER_WIDTHS * shape.grid**2 * shape.width / len(layers) * max(layers)
+    return values * model.dtype.itemsize if model.recipe.encoder_lora_rank else 0
 
 
 def _token_bytes(model: RoadModel, recompute: bool) -> float:

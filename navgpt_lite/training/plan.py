@@ -43,7 +43,6 @@ class Plan:
     device: str
     trained_parameters: int
     answer_tokens: NDArray[np.int64]  # of the tiles that were measured, which include the longest
-    prefix_tokens: int
     tile_bytes: int  # of one tile's cached features
     memory: Memory
 
@@ -128,10 +127,6 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
     tokens = _answer_tokens(model, used, schedule)
 
     limit_bytes = min(device_bytes(model.device), GIB * (recipe.train.memory_gib or np.inf))
-    lengths = np.sort(tokens) + model.head.prefix_tokens
-    # Over a whole run, some step is about this long.
-    size = recipe.train.batch_size
-    step_tokens = int(size * lengths.mean() + 3 * size**0.5 * lengths.std())
     return Plan(
         recipe=recipe,
         schedule=schedule,
@@ -151,9 +146,8 @@ def plan_run(recipe: Recipe, dataset: TileDataset) -> Plan:
         device=f"{model.device.type}, {str(model.dtype).removeprefix('torch.')}",
         trained_parameters=sum(w.numel() for w in model.parameters() if w.requires_grad),
         answer_tokens=tokens,
-        prefix_tokens=model.head.prefix_tokens,
         tile_bytes=0 if recipe.model.encoder_lora_rank else _feature_bytes(model),
-        memory=fit_memory(model, limit_bytes, int(lengths[-1]), step_tokens),
+        memory=fit_memory(model, limit_bytes, tokens, recipe.train.batch_size),
     )
 
 

@@ -111,7 +111,7 @@ def _train(plan: Plan, saves: bool) -> tuple[Progress, dict[str, float]]:
     model.head.prepare(plan.train.tiles.samples)
     if plan.memory.recompute:
         model.lm.checkpoint_activations(plan.memory.micro_tokens)
-    budget = Budget(plan.memory.micro_tokens, plan.prefix_tokens)
+    budget = Budget(plan.memory.micro_tokens, plan.memory.tile_tokens)
     done = Trainer(model, plan.schedule, plan.train, plan.held_out, recipe.output, budget).fit()
     if not saves:
         return done, {}

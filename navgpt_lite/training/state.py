@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.pointer.migration import from_format_1
-from navgpt_lite.model.weights import save_tensors
+from navgpt_lite.model.weights import is_whole, open_tensors, save_tensors
 from navgpt_lite.recipe import TrainRecipe
 from navgpt_lite.terminal import log
 from navgpt_lite.training.folder import FORMAT_VERSION, check_format, list_checkpoints
-from navgpt_lite.training.tensor_files import is_whole, open_tensors
 
 KEPT_CHECKPOINTS = 2
 

@@ -43,7 +43,7 @@ class Variation:
                 image = enhancement(image).enhance(factor)
             curves = np.rint(255 * np.linspace(0, 1, 256) ** self.gammas)
             image = image.point(curves.astype(int).ravel().tolist())
-        pixels = np.flip(np.asarray(image), np.flatnonzero(self.mirrored[::-1]).tolist())
+        pixels = np.flip(np.asarray(image), tuple(np.flatnonzero(self.mirrored[::-1])))
         return np.array(pixels.swapaxes(0, 1) if self.swapped else pixels, order="C")
 
     def sample(self) -> Sample:

@@ -94,7 +94,7 @@ def test_answers_that_might_not_fit_in_memory_together_are_drawn_in_turn(tiny, m
     needs = [1, 512, 2, 3, 2048, 4, 5, 640, 6]
     drawings = model.decode({"patches": torch.tensor(needs)})
     assert [len(drawing.roads) for drawing in drawings] == [min(n, 1024) for n in needs]
-    assert calls == [(7, 256), (2, 256), (2, 1024), (1, 1024)]
+    assert calls == [(6, 256), (3, 256), (2, 1024), (1, 1024)]
 
 
 @pytest.mark.parametrize("head", ["digits", "pointer"])

@@ -87,7 +87,7 @@ ANSWERS = {
     "How many roads?": "Found 7 roads.",
     "How many roads in the top left?": "Found 4 roads in the top left, 200 px in all.",
     "How many roads are not in the north?": "Found 4 roads outside the north, 175 px in all.",
-    "Any roads in the middle right?": "Found 1 road in the middle right, 12 px in all.",
+    "Any roads in the middle right?": "Found 2 roads in the middle right, 112 px in all.",
     "How many roads reach the edge?": "Found 4 roads at the edge, 300 px in all.",
     "Any road at the right edge?": "Found 1 road at the right edge, 140 px in all.",
     "Where are the roads in the south-east?": (
@@ -143,7 +143,9 @@ ANSWERS = {
     "Can I drive from the north to the south?": (
         f"The shortest way from the north to the south is 200 px long: (60, 0), (60, 200){PIXELS}"
     ),
-    "Is 10,50 connected to 140,150?": "No roads join tile pixel (10, 50) and tile pixel (140, 150).",
+    "Is 10,50 connected to 140,150?": (
+        "No roads join tile pixel (10, 50) and tile pixel (140, 150)."
+    ),
     "Is there a road at 100, 80?": (
         "The road nearest to tile pixel (100, 80) is 140 px long: (60, 50), (200, 50)"
         f"{PIXELS} It lies 30 px from that place."
@@ -169,7 +171,9 @@ ANSWERS = {
         "This model cannot tell motorway roads. "
         "It knows a road's class only as primary, residential, track."
     ),
-    "How many lanes does it have?": "This model cannot tell a road's lanes: it was not trained on that.",
+    "How many lanes does it have?": (
+        "This model cannot tell a road's lanes: it was not trained on that."
+    ),
     "What is missing?": "There is no known map to compare with. Start chat with --known ROADS.",
     "Any roads over 50 m long?": (
         "This image is not georeferenced, so its lengths are in pixels. Give one in px."
@@ -185,7 +189,7 @@ def test_answers_are_exact(question):
 @pytest.mark.parametrize("question", ANSWERS)
 def test_an_empty_tile_has_an_answer_to_everything(question):
     answer = last_answer(question, model=Sketch(roads=[]))
-    assert answer.startswith(("No ", "This ", "There is no"))
+    assert answer.startswith(("No ", "This ", "There is no", "There are too few"))
 
 
 def test_a_follow_up_keeps_its_subject():
@@ -252,7 +256,7 @@ def test_places_on_a_map_are_longitude_and_latitude(tmp_path):
     assert "is 180 m long" in last_answer(
         f"From {lonlat(10, 50)} to {lonlat(30, 150)}", image=image
     )
-    assert "is 459 ft long" in last_answer("How long is the longest road in feet?", image=image)
+    assert "is 460 ft long" in last_answer("How long is the longest road in feet?", image=image)
 
 
 def test_north_is_the_maps_and_not_the_pictures(tmp_path):

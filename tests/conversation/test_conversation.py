@@ -7,6 +7,7 @@ import pytest
 import rasterio
 import torch
 from chat_model import CAPTION, FOREST, SIZE_PX, TOWN, learned_folder, without_downloads
+from geodata import write_raster
 from painted import Tracer, lines, paint, street_grid
 from PIL import Image
 from rasterio import warp
@@ -17,6 +18,7 @@ from navgpt_lite.conversation import vlm
 from navgpt_lite.conversation.turn import Turn
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.captions import parse_caption
 from navgpt_lite.roads.geometry import clip, length
 from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.routing import shortest_way
@@ -124,19 +126,21 @@ def test_a_folder_is_stepped_through_past_a_bad_file(model, folder, tmp_path):
 
 
 @pytest.mark.parametrize("by_lonlat", [False, True])
-def test_roads_found_in_a_scene_keep_their_place_on_the_map(model, scene, tmp_path, by_lonlat):
-    chat, centre = Conversation(model, scene), (3.5 * SIZE_PX, 2.5 * SIZE_PX)
+def test_roads_found_in_a_scene_keep_their_place_on_the_map(tmp_path, by_lonlat):
+    pixels, path = paint(lines([(470, 0), (470, 384)]), 640, 384), tmp_path / "scene.tif"
+    write_raster(path, pixels, rasterio.Affine(1, 0, WEST, 0, -1, NORTH), UTM)
+    chat, centre = Conversation(Tracer(most_strides=8), path), (448, 256)
     assert chat.ask("Where are the roads?") == "No roads found"
     chat.goto(*(lonlat(*centre) if by_lonlat else centre), lonlat=by_lonlat)
-    assert chat.ask("Where are the roads?") == CAPTION
+    (road,) = parse_caption(chat.ask("Where are the roads?")).roads
+    assert np.sort(road.line, axis=0) == pytest.approx(np.array([(86, 0), (86, 128)]), abs=1)
 
-    start = (3 * SIZE_PX + 9, 2 * SIZE_PX)
-    assert tuple(chat.roads().roads[0][0]) == start
-    assert chat.roads().overlay().size == (SIZE_PX, SIZE_PX)
+    assert chat.roads().overlay().size == (128, 128)
     chat.roads().save(tmp_path / "roads.geojson")
-    first, _ = json.loads((tmp_path / "roads.geojson").read_text())["features"]
-    assert first["geometry"]["coordinates"][0] == pytest.approx(lonlat(*start), abs=1e-7)
-    route = chat.route(lonlat(start[0], start[1] + 1), lonlat(start[0], start[1] + 21), lonlat=True)
+    (feature,) = json.loads((tmp_path / "roads.geojson").read_text())["features"]
+    northmost = max(feature["geometry"]["coordinates"], key=lambda point: point[1])
+    assert northmost == pytest.approx(lonlat(470.5, 192), abs=1e-5)
+    route = chat.route(lonlat(470, 200), lonlat(470, 220), lonlat=True)
     assert route.lengths == pytest.approx([20], abs=0.1)
 
 
@@ -165,6 +169,7 @@ def test_lengths_are_measured_and_routes_are_never_left_to_the_language_model(mo
         chat.ask("How long are the roads?") == "Found 2 roads. In all: 90 px. The longest: 50 px."
     )
     assert "is 71 px long" in chat.ask("How far is it from (9, 0) to (50, 30)?")
+    chat.reset()
     assert "/route" in chat.ask("How do I get from here to there?")
 
 

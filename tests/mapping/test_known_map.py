@@ -61,7 +61,7 @@ def test_only_new_roads_are_written_and_the_merged_map_keeps_the_users(predict):
 
 
 def test_a_map_in_another_crs_and_4_m_off_gives_the_same_new_roads(predict):
-    line = shapely.LineString((MAIN + (0, 4)) * (1, -1) + (WEST, NORTH))
+    line = shapely.LineString(np.add(MAIN, (0, 4)) * (1, -1) + (WEST, NORTH))
     pyogrio.raw.write(
         "map.gpkg", shapely.to_wkb([line]), [], [], geometry_type="LineString", crs=UTM
     )

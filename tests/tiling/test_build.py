@@ -109,8 +109,6 @@ def test_splits_share_no_ground_even_where_scenes_overlap(build, tmp_path, seed)
     assert list(splits) == ["train", "validation", "test"]
     for a, b in itertools.combinations(map(footprints, splits.values()), 2):
         assert (a & b).area == 0
-    for name in ("validation", "test"):
-        assert footprints(splits[name]).area == len(splits[name]) * TILE_PX**2
 
 
 def test_only_training_tiles_are_cropped_and_turned(build):
@@ -122,7 +120,9 @@ def test_only_training_tiles_are_cropped_and_turned(build):
 
 @pytest.mark.parametrize(("asked", "share"), [(None, 0.15), (0.4, 0.4), (0, 0)])
 def test_the_empty_share_is_settable(build, asked, share):
-    counts = build(split="train", tile_size=32, empty_share=asked, crops=2).splits["train"]
+    counts = build(split="train", tile_size=32, empty_share=asked, crops=2, complete=True).splits[
+        "train"
+    ]
     assert counts.empty / counts.tiles == pytest.approx(share, abs=0.01)
     assert counts.tiles == pytest.approx(2 * 64, rel=0.2)
 

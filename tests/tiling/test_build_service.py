@@ -15,6 +15,7 @@ from navgpt_lite.cli import main
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo import tile_server
+from navgpt_lite.geo.sources import web
 from navgpt_lite.roads.captions import NO_ROADS
 from navgpt_lite.tiling.builder import build_dataset
 
@@ -65,7 +66,7 @@ def server(tmp_path, monkeypatch):
     server.xyz = server.root + "/{z}/{x}/{y}?key=" + KEY
     monkeypatch.setenv("NAVGPT_LITE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(tile_server, "FIRST_WAIT_S", 0)
+    monkeypatch.setattr(web, "FIRST_WAIT_S", 0)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.shutdown()

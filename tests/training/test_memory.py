@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from random_checkpoints import VICUNA_7B
@@ -30,8 +31,8 @@ def test_a_7b_recipe_fits_8_gib_and_fills_a_larger_card(
     model = create_model(recipe.model, TileSpec(224), weights=False)
     model.device = torch.device("cuda")
 
-    small, large = (fit_memory(model, gib * GIB, 1100, 20_000) for gib in (8, 80))
+    small, large = (fit_memory(model, gib * GIB, np.array([1100]), 18) for gib in (8, 80))
     assert recipe.train.memory_gib is None
     assert small.peak_bytes <= 8 * GIB and small.recompute
-    assert small.micro_tokens == fit_memory(model, 8 * GIB, 100, 20_000).micro_tokens > 200
+    assert small.micro_tokens == fit_memory(model, 8 * GIB, np.array([100]), 18).micro_tokens > 200
     assert large.micro_tokens > 10 * small.micro_tokens and not large.recompute

@@ -15,7 +15,7 @@ def test_a_run_resumes_on_its_own_revisions_after_its_bases_change(
     keys = [f"model.{key}={name}" for key, name in zip(["encoder", "lm"], bases, strict=True)]
     argv = command(tiny, write_tiles(tmp_path / "tiles"), tmp_path / "run", *keys)
     with monkeypatch.context() as patch:
-        patch.setattr(Monitor, "trained", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Monitor, "trained", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert main(argv) == 130
     trained_on = [f"{name}@{stocked_hub.repos[name].sha}" for name in bases]
     for name, folder in bases.items():

@@ -18,6 +18,7 @@ from navgpt_lite.files import CACHE_VARIABLE
 from navgpt_lite.metrics.scores import score_roads
 from navgpt_lite.model.encoders.blip2 import Blip2Encoder
 from navgpt_lite.model.road_model import RoadModel, create_model
+from navgpt_lite.model.weights import open_tensors
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import parse_caption, write_caption
 from navgpt_lite.roads.road import lines_of
@@ -25,7 +26,6 @@ from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.training import start
 from navgpt_lite.training.folder import list_checkpoints
 from navgpt_lite.training.memory import fit_memory
-from navgpt_lite.training.tensor_files import open_tensors
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
@@ -160,8 +160,8 @@ def test_the_memory_estimate_covers_what_a_pass_keeps_without_doubling_it(tiny):
     examples = [model.example(sample_of([]), None)] * 32
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         model({"queries": torch.zeros(32, 32, 32)}, examples)
-    tokens = 32 * (model.head.prefix_tokens + examples[0].tokens)
-    empty, full = (fit_memory(model, 2**40, count, 0).peak_bytes for count in (0, tokens))
+    answers = np.array([examples[0].tokens])
+    empty, full = (fit_memory(model, 2**40, answers, tiles).peak_bytes for tiles in (1, 33))
     assert 1 <= (full - empty) / sum(kept.values()) < 2
 
 

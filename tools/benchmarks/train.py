@@ -92,12 +92,12 @@ def ours(workload: Workload, head: str) -> Work:
     model = create_model(recipe.model, dataset.tile)
     if plan.memory.recompute:
         model.lm.checkpoint_activations(plan.memory.micro_tokens)
-    plan.train.encoder([plan.train.tiles.image(0)], plan.train.feature_names)
+    plan.encoder([plan.train.tiles.image(0)], model.feature_names)
 
     def work() -> int:
         plan.train.fill(plan.schedule.visited())
-        plan.train.encoder.release()
-        budget = Budget(plan.memory.micro_tokens, plan.prefix_tokens)
+        plan.encoder.release()
+        budget = Budget(plan.memory.micro_tokens, plan.memory.tile_tokens)
         return Trainer(model, plan.schedule, plan.train, None, recipe.output, budget).fit().tokens
 
     return work

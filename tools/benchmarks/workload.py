@@ -54,7 +54,7 @@ class Workload:
             whole = open_dataset(self.data or self.root / "data")
             tiles, runs = whole.split("train"), math.ceil(count / alike)
             by_length = np.argsort(
-                [len(caption) for caption in list(map(write_caption, tiles.samples))], kind="stable"
+                [len(write_caption(one)) for one in tiles.samples], kind="stable"
             )
             middles = (np.random.default_rng(0).permutation(runs) + 0.5) * len(tiles) // runs
             places = middles.astype(int)[:, None] + np.arange(alike) - alike // 2
@@ -76,6 +76,9 @@ class Workload:
             bases = [f"model.encoder={self.root / 'blip2'}", f"model.lm={self.root / 'vicuna'}"]
         places = [f"data.path={self.root / 'data'}", f"output={self.new_folder()}"]
         fixed = [f"model.head={head}", "train.epochs=3", "train.max_minutes=null"]
+        # The stock stack has a frozen encoder, and passes over each tile as it is.
+        fixed += ["model.encoder_lora_rank=0", "train.min_steps=1"]
+        fixed += ["train.augment=false", "train.favour_roads=false"]
         return load_recipe(name, [*bases, *places, *fixed, *self.overrides, *overrides])
 
     def digits_model(self) -> RoadModel:

@@ -7,9 +7,11 @@ from navgpt_lite.conversation.query import AXES, Bound, Label, Part, Place, Rank
 
 ASKS = "how|what|where|is|are|do|does|can|could|any|show|list|count|find|trace|draw|give"
 NUMBER = r"\d[\d.]*"
-NEGATION = r"(?:(not|except) (?:(?:any|a|an|the|are|is|be|that|in|on|at|of|road|they|run|running|go|going) )*)?"
+_FILLERS = "any|a|an|the|are|is|be|that|in|on|at|of|road|they|run|running|go|going"
+NEGATION = rf"(?:(not|except) (?:(?:{_FILLERS}) )*)?"
 _V, _H = "top|bottom|north|south", "left|right|east|west"
-PART = rf"(?:(?:{_V})(?: (?:{_H}|middle))?|(?:{_H})(?: (?:{_V}))?|middle(?: (?:{_V}|{_H}))?)(?: edge)?|edge"
+_SIDE = rf"(?:{_V})(?: (?:{_H}|middle))?|(?:{_H})(?: (?:{_V}))?|middle(?: (?:{_V}|{_H}))?"
+PART = rf"(?:{_SIDE})(?: edge)?|edge"
 SPAN = rf"(?<!\S)((?>{PART}))(?: side)? (to )?(?:the )?({PART})(?!\S)"
 SUBJECT = r"\b(road|junction|connected)\b|(?<!are )(?<!of=)(class|end)=|status="
 # Turns of phrase that take more than a list of synonyms, rewritten in this order.
@@ -17,7 +19,7 @@ REWRITES = {
     r"(how many|\S*\d) unit=(\S+) of|how many unit=(\S+)( long)?": r"how long unit=\2\3",
     r"^unit=(?!lonlat)(\S+) of": r"how long unit=\1",
     r"(?<=status=missing )(\S+ )*?(from |in |on |to )?(my map|the map)": r"\1",
-    r"(not|except) (\S+ ){0,3}?(my map|the map)|(my map|the map) (\S+ )?not( \w+)?": "status=missing",
+    r"(not|except) (\S+ ){0,3}?(my|the) map|(my|the) map (\S+ )?not( \w+)?": "status=missing",
     r"(my map|the map)(?=.*status=)|(?<=connected to )(my map|the map)": "",
     r"(on|in) my map": "status=known",
     r"(is )?(my map|the map) complete|gaps? in (my map|the map)": "status=missing",
@@ -26,13 +28,14 @@ REWRITES = {
     rf"of=(\S+) ({NUMBER})": r"\1=\2",
     r"of=class of (?=of=)": "",
     r"(run|go|head|lead|point|travel)(?:s|es|n?ing|ed)? (?:due )?"
-    r"((?:north|south|east|west)(?: east| west)?)(?! (?:to|and|north|south|east|west))": r"run \2 \2",
-    r"(in|on|of|across|for|from|within|through|throughout|at) (the |this |that |my )?(image|map)": "",
+    r"((?:north|south|east|west)(?: east| west)?)"
+    r"(?! (?:to|and|north|south|east|west))": r"run \2 \2",
+    r"(in|on|of|across|for|from|within|through(out)?|at) (the |this |that |my )?(image|map)": "",
     r"(?<!is )(?<!are )(?<!^)(?<!be )there(?! (is|are))": "therein",
     r"(unit=px|unit=lonlat) (?=@)|(location|position|coordinates?|spot|point) (?=@)": "",
     r"(?<!what does the )(image|it|this) show": r"\1 has",
     r"show (any|a(?= road))": "is there any",
-    r"(anything|something|what is)( \S+ing)? (on|near|along|by) (the|a|it) (road|junction)": "THING",
+    r"((any|some)thing|what is)( \S+ing)? (on|near|along|by) (the|a|it) (road|junction)": "THING",
     r"(what way|where) is (north|up)$": "QUALITY",
 }
 

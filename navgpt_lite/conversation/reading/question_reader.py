@@ -54,7 +54,7 @@ class QuestionReader:
                 self._pass_on(clause)
                 return []
             last = replace(self.last, kind="count") if self._passed_on else self.last
-            for part, rank in product(clause.parts or [None], clause.ranks or [None]):
+            for part, rank in product([*clause.parts] or [None], [*clause.ranks] or [None]):
                 queries.append(to_query(clause, kind, part, rank, last))
             self.last, self._passed_on, self._off_roads = queries[-1], False, False
         return list(dict.fromkeys(queries))

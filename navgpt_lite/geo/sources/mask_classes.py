@@ -35,12 +35,10 @@ def parse_values(values: Sequence[str | int] | str | int, mask: Source) -> NDArr
             raise UserError(f"--road-values takes numbers, or colours as '#ffff00', not {word}.")
         elif mask.palette is None:
             colours.append([float(word)] * 3)
+        elif word.isdecimal() and int(word) < len(mask.palette):
+            colours.append(mask.palette[int(word), :3].tolist())
         else:
-            colours.append(
-                mask.palette[int(word), :3]
-                if word.isdecimal() and int(word) < len(mask.palette)
-                else [np.nan] * 3
-            )
+            colours.append([np.nan] * 3)
     return np.reshape(colours, (-1, 3)).astype(float)
 
 

@@ -37,6 +37,7 @@ TRANSPOSED, MIRRORED_X, MIRRORED_Y = "5678", "2367", "3478"
 class RasterFile(Source):
     is_file = True
     driver: str | None = None  # None: any
+    _level: int | None = None  # of the overview that is read
 
     def __init__(self, path: Path, bands: tuple[int, ...] | None) -> None:
         self.path, self.name = path.absolute(), str(path)
@@ -91,7 +92,7 @@ class RasterFile(Source):
         with self._reading():
             self.grid, self._overviews = _grid_of(raster, self.name), raster.overviews(1)
             exif = raster.tags() | raster.tags(ns="EXIF")
-            tags, self._level = raster.colorinterp, None
+            tags = raster.colorinterp
             if tags[0] == ColorInterp.palette:
                 self.palette = np.array(list(raster.colormap(1).values()), np.uint8)
             self.is_lossy = raster.driver in ("JPEG", "WEBP")

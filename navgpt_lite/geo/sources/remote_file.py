@@ -19,7 +19,7 @@ class RemoteFile(RasterFile):
     driver = "GTiff"  # other formats can name further files and hosts
 
     def __init__(self, url: str, bands: tuple[int, ...] | None) -> None:
-        self.name, self.location, self._level = web.name_of(url), f"/vsicurl/{url}", None
+        self.name, self.location = web.name_of(url), f"/vsicurl/{url}"
         self._where = f"{self.name} at {web.host_of(url)}"
         self._version = repr((web.digest(url), self._probe(url)))
         with self._reading():

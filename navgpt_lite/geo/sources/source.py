@@ -10,12 +10,11 @@ import shapely
 from affine import Affine
 from numpy.typing import NDArray
 from rasterio.crs import CRS
-from rasterio.errors import CRSError
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.grid import Grid
 from navgpt_lite.geo.patch import Box, Patch
-from navgpt_lite.geo.projection import LONLAT, apply, on_earth
+from navgpt_lite.geo.projection import LONLAT, apply, on_earth, parse_crs
 
 MAX_PIXEL_DEGREES = 1e-3  # smaller pixels are not in metres
 MIN_MAP_COORDINATE = 1000  # nearer to 0, a transform only turns or scales a picture
@@ -67,36 +66,35 @@ class Source(ABC):
             raise UserError(f"--resolution is metres above 0, not {resolution_m}.")
         middle = np.divide(self.size, 2)
         x, y = apply(self.transform, middle)
-        own, crs = self.grid.crs, _parse_crs(crs)
+        own, crs = self.grid.crs, on_earth(parse_crs(crs))
         is_placed = not self.transform.is_identity
         if is_placed and not (own or crs or resolution_m):
-            if (
-                max(self.grid.pixel_m(middle)) < MAX_PIXEL_DEGREES
-                and abs(x) <= 360
-                and abs(y) <= 90
-            ):
+            units = self.grid.pixel_m(middle)
+            if max(units) < MAX_PIXEL_DEGREES and abs(x) <= 360 and abs(y) <= 90:
                 crs = LONLAT
-                self.assumed = f"{self.name} has no CRS, so it is taken to be in longitude and latitude. If not, give --crs."
+                self.assumed = (
+                    f"{self.name} has no CRS, so it is taken to be in longitude and latitude. "
+                    "If not, give --crs."
+                )
             elif max(abs(self.transform.c), abs(self.transform.f)) > MIN_MAP_COORDINATE:
-                self.pixel_m = self.grid.pixel_m(middle)
-                self.assumed = f"{self.name} has no CRS, so its units are taken as metres, {max(self.pixel_m):.3g} a pixel, and its roads are given in pixels. Give --crs to place them."
+                self.pixel_m = units
+                self.assumed = (
+                    f"{self.name} has no CRS, so its units are taken as metres, {max(units):.3g} "
+                    "a pixel, and its roads are given in pixels. Give --crs to place them."
+                )
         if is_placed and (own or crs):
             self.grid = replace(self.grid, crs=own or crs, middle_x=x)
             if not np.isfinite(self.grid.ground_axes(middle)).all():
                 raise UserError(
-                    f"{self.name} has {'a wrong' if own else 'no'} CRS: it lies at {x:.2f}, {y:.2f}, "
-                    f"which is nowhere in {self.grid.crs}. Give the file its CRS, or add "
+                    f"{self.name} has {'a wrong' if own else 'no'} CRS: it lies at {x:.2f}, "
+                    f"{y:.2f}, which is nowhere in {self.grid.crs}. Give the file its CRS, or add "
                     "`--crs EPSG:NUMBER`."
                 )
             self.pixel_m = self.grid.pixel_m(middle)
         elif resolution_m:
             self.pixel_m = resolution_m, resolution_m
         elif not self.pixel_m:
-            self.assumed = f"{self.name} is not georeferenced, so it is taken to be at the model's own scale. If not, give --resolution."
-
-
-def _parse_crs(crs: CRS | str | None) -> CRS | None:
-    try:
-        return on_earth(CRS.from_user_input(crs)) if crs else None
-    except (CRSError, ValueError):
-        raise UserError(f"--crs {crs} is not a known CRS. Give one such as EPSG:32633.") from None
+            self.assumed = (
+                f"{self.name} is not georeferenced, so it is taken to be at the model's own "
+                "scale. If not, give --resolution."
+            )

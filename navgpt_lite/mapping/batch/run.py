@@ -2,25 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-import shapely
-
 from navgpt_lite.errors import UserError
-from navgpt_lite.geo.mosaic import open_mosaics
-from navgpt_lite.geo.scene import Scene, open_scene
-from navgpt_lite.geo.sources.finding import is_service
+from navgpt_lite.geo.scene import Scene
 from navgpt_lite.mapping.batch.chunk_queue import ChunkQueue, Order
 from navgpt_lite.mapping.batch.job import Job
 from navgpt_lite.mapping.batch.workers import Workers
 from navgpt_lite.mapping.chunk import is_tile
 from navgpt_lite.mapping.drawing import Drawing
-from navgpt_lite.mapping.known_map import KnownMap
 from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.mapping.picture import Picture
 from navgpt_lite.mapping.road_map import exported
+from navgpt_lite.mapping.settings import Settings
 from navgpt_lite.mapping.summary import Summary
 from navgpt_lite.mapping.window import Window
 from navgpt_lite.road_files.pixel_csv import Size, write_pixel_csv
@@ -31,29 +26,21 @@ from navgpt_lite.roads.road import Lines, Road, lines_of
 from navgpt_lite.terminal import log
 
 
-@dataclass(frozen=True)
-class Settings:
-    known: list[Path]
-    layer: str | None
-    aoi: shapely.Geometry | None
-    resolution_m: float | None
-    crs: str | None
-    colour_by: str | None
-
-
 class Run:
     """Opens every image and the known map at once, so that mistakes show before any drawing."""
 
-    def __init__(self, workers: Workers, jobs: list[Job], settings: Settings) -> None:
-        self.workers, self.jobs, self.settings = workers, jobs, settings
+    def __init__(
+        self, workers: Workers, jobs: list[Job], settings: Settings, colour_by: str | None
+    ) -> None:
+        self.workers, self.jobs, self.colour_by = workers, jobs, colour_by
         self.faults: list[str] = []
         self._answers: list[tuple[Scene, str]] = []
         self._table: list[tuple[str, Size, Lines]] = []
-        scenes = [self._open(job) for job in jobs]
-        self._known = None
-        if settings.known and (every := list(chain(*scenes))):
-            whole = any(job.merged for job in jobs)
-            self._known = KnownMap(settings.known, every, settings.crs, settings.layer, whole)
+        scenes = [settings.scenes(job.images, workers.tile, self.faults) for job in jobs]
+        for job, own in zip(jobs, scenes, strict=True):
+            for path in filter(None, job.overlays(len(own))):
+                check_output(path)
+        self._known = settings.known_map(list(chain(*scenes)), any(job.merged for job in jobs))
         self._orders: list[list[Order]] = [[] for _ in jobs]
         for job, own, orders in zip(jobs, scenes, self._orders, strict=True):
             with self._noting_faults():
@@ -83,24 +70,6 @@ class Run:
         except UserError as error:
             self.faults.append(str(error))
 
-    def _open(self, job: Job) -> list[Scene]:
-        given, scenes = self.settings, []
-        for image in job.images:
-            with self._noting_faults():
-                aoi = given.aoi if len(job.images) == 1 or is_service(image) else None
-                with open_scene(
-                    image, self.workers.tile, given.crs, given.resolution_m, aoi
-                ) as one:
-                    scenes.append(one)
-                if one.assumed:
-                    log.warning(one.assumed)
-        if len(job.images) > 1 and scenes:
-            scenes = open_mosaics(scenes, given.aoi)
-        for path in job.overlays(len(scenes)):
-            if path:
-                check_output(path)
-        return scenes
-
     def _order(self, job: Job, scene: Scene) -> Order:
         if not (job.outputs or is_tile(scene) or self.workers.task == "presence"):
             raise UserError(
@@ -113,7 +82,7 @@ class Run:
                 f"read at its own {scene.pixel_m:.3g} m a pixel. If that differs, set "
                 "tile.resolution_m in the model's navgpt_lite.json."
             )
-        mapper = Mapper(self.workers, scene, self._known and self._known.on(scene))
+        mapper = Mapper(self.workers, scene, self._known.on(scene) if self._known else None)
         return Order(mapper, job.kept, len(job.images) > 1)
 
     def _write(self, job: Job, orders: list[Order]) -> None:
@@ -122,7 +91,7 @@ class Run:
             self._roads(*pair, job) for pair in zip(orders, job.overlays(len(orders)), strict=True)
         )
         roads: Iterable[Road] = chain.from_iterable(found)
-        known, unseen = [], set()
+        known, unseen = list[Road](), set[int]()
         if self._known or not job.roads or job.is_table:
             roads = list(roads)
         if self._known:
@@ -143,7 +112,7 @@ class Run:
             return
         summary, picture, held = Summary(scene, mapper.known), None, []
         if overlay:
-            name, skipped = self.settings.colour_by, self.faults if order.in_mosaic else None
+            name, skipped = self.colour_by, self.faults if order.in_mosaic else None
             values = self.workers.labels.attributes.get(name or "", ())
             picture = Picture(scene, mapper.known or [], name, values, skipped)
         for roads in mapper.network(drawn):

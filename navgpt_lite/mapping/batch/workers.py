@@ -49,7 +49,7 @@ class Workers:
     def start(
         self, work: Callable[[Drawer], T], then: Callable[[T], object] = lambda _: None
     ) -> Callable[[], T]:
-        """Return a function that waits for `work(model)`. `then` gets its result once it is done."""
+        """Return a function that waits for `work(model)`. `then` gets the result at once."""
 
         def finish(result: T) -> T:
             then(result)
@@ -120,7 +120,7 @@ def _on_cluster(source: str, address: str) -> Iterator[Workers]:
     try:
         from distributed import Client, KilledWorker
     except ImportError:
-        raise UserError("--scheduler needs Dask: pip install 'navgpt_lite[dask]'") from None
+        raise UserError("--scheduler needs Dask: pip install 'navgpt_lite[cluster]'") from None
     try:
         client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:

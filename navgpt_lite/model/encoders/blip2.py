@@ -85,7 +85,7 @@ class Blip2Encoder(Encoder):
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)
-        save_tensors(self.load().state_dict(), folder / "model.safetensors")
+        save_tensors(self.network.state_dict(), folder / "model.safetensors")
 
     def _fill(self, module: nn.Module, prefixes: tuple[str, ...]) -> None:
         tensors = {

@@ -93,7 +93,7 @@ class ClipEncoder(Encoder):
     def save(self, folder: Path) -> None:
         folder.mkdir()
         (folder / CONFIG).write_text(json.dumps(self.config, indent=2))
-        save_tensors(self.load().state_dict(prefix=TOWER), folder / WEIGHTS[0])
+        save_tensors(self.network.state_dict(prefix=TOWER), folder / WEIGHTS[0])
 
     def _encode(self, network: Any, pixels: Tensor, feature_names: Sequence[str]) -> Features:
         indices = sorted({layer - 1 for layer in self.layers})

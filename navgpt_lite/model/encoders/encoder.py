@@ -42,7 +42,7 @@ class Preprocessing:
             pixels = functional.interpolate(
                 pixels.cpu(), self.size_px, mode="bicubic", antialias=True
             )
-        mean, std = hardware.upload(np.float32([self.mean, self.std]), device)[..., None, None]
+        mean, std = hardware.upload(torch.tensor([self.mean, self.std]), device)[..., None, None]
         return (hardware.upload(pixels, device) / 255).sub_(mean).div_(std).to(dtype)
 
 

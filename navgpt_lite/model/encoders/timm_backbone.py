@@ -27,7 +27,7 @@ class TimmEncoder(Encoder):
         self.config = repo.json("config.json")
         name, trained = self.config["architecture"], self.config["pretrained_cfg"]
         with torch.device("meta"):
-            network = self._build() if timm.is_model(name) else None
+            network: Any = self._build() if timm.is_model(name) else None
         if not hasattr(network, "prune_intermediate_layers"):
             raise UserError(
                 f"timm cannot give the inner layers of {repo.name}, a {name}. Set model.encoder to "

@@ -3,10 +3,11 @@
 import bz2
 import gzip
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import osmium
@@ -51,7 +52,7 @@ def read_osm(
     words = re.findall(r"\w+(?::\w+)*", re.sub(r"'[^']*'", "", where or ""))
     ways = _read_ways(path, words, near)
     if where:
-        rows = [way.tags | {"osm_id": str(way.way_id)} for way in ways]
+        rows = [{**way.tags, "osm_id": str(way.way_id)} for way in ways]
         if "other_tags" in words:  # as GDAL spells them
             rows = [r | {"other_tags": ",".join(f'"{k}"=>"{r[k]}"' for k in r)} for r in rows]
         columns = {word: [row.get(word) for row in rows] for word in ("highway", *words)}
@@ -85,7 +86,7 @@ def read_nodes(path: Path, ids: Collection[int]) -> Iterator[osmium.osm.Node]:
         nodes, wanted = osmium.FileProcessor(_file(path), osmium.osm.NODE), set(some)
         if block >= 0:  # the filter takes no negative id
             nodes.with_filter(osmium.filter.IdFilter(wanted))
-        yield from (node for node in nodes if node.id in wanted)
+        yield from (n for n in nodes if isinstance(n, osmium.osm.Node) and n.id in wanted)
 
 
 def _file(path: Path) -> osmium.io.File:
@@ -109,7 +110,7 @@ def _read_ways(path: Path, keys: list[str], near: Box | None) -> list[OsmRoad]:
     inside: dict[int, tuple[Line, dict[str, Any]]] = {}
     outside: dict[int, tuple[Line, dict[str, Any]]] = {}
     deleted, wkb = _deleted_in_josm(path), osmium.geom.WKBFactory()
-    for way in ways:
+    for way in cast(Iterable[osmium.osm.Way], ways):
         if way.deleted or way.id in deleted:
             inside.pop(way.id, None)  # an earlier version
             continue
@@ -142,9 +143,7 @@ def _read_ways(path: Path, keys: list[str], near: Box | None) -> list[OsmRoad]:
 def _is_near(way: osmium.osm.Way, near: Box, wkb: osmium.geom.WKBFactory) -> bool:
     """Say whether a way's bounds touch the box. This runs for every highway, so it is kept lean."""
     try:
-        numbers = (
-            memoryview(bytes.fromhex(wkb.create_linestring(way)[WKB_HEADER:])).cast("d").tolist()
-        )
+        numbers = array("d", bytes.fromhex(wkb.create_linestring(way)[WKB_HEADER:])).tolist()
     except OSM_ERRORS:
         numbers = [x for n in way.nodes if n.location.valid() for x in (n.lon, n.lat)]
         if any(node.ref < 0 for node in way.nodes):  # new nodes are located later

@@ -30,7 +30,7 @@ def within(sources: list[Source], aoi: Area, tile: TileSpec) -> list[Source]:
 
     @cache
     def on_earth() -> shapely.Geometry:
-        return shapely.union_all([read_area(one) for one in paths or [aoi]])
+        return shapely.union_all(list(map(read_area, paths))) if paths else read_area(aoi)
 
     kept = []
     for source, name in zip(sources, names, strict=True):

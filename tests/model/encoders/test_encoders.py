@@ -54,7 +54,8 @@ def test_a_vit_runs_only_the_layers_asked_for_and_matches_the_whole_model(tmp_pa
     whole = transformers.AutoModel.from_pretrained(folder)
     whole = getattr(whole, "vision_model", whole)
     states = whole(prepared(opened), output_hidden_states=True).hidden_states
-    torch.testing.assert_close(patches(opened).flatten(1, 2), normed(states[1][:, -16:]))
+    count = 14**2 if kind == "dinov3" else 16  # it alone sees a tile above its own size
+    torch.testing.assert_close(patches(opened).flatten(1, 2), normed(states[1][:, -count:]))
     assert opened.load(weights=False).config.num_hidden_layers == 1
 
     opened.save(tmp_path / "saved")

@@ -1,0 +1,42 @@
+"""Check a model's proposed roads on a local page, and keep those that are right.
+
+Example: navgpt-lite review starter town.tif --known town.osm.pbf --out new.geojson
+"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+from navgpt_lite.errors import UserError, printable
+from navgpt_lite.predict import add_ground_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="starter, an adapter or merged folder, or a Hub id")
+    add("images", nargs="+", metavar="IMAGE", help="as for predict")
+    add("--out", required=True, metavar="FILE", help="the accepted roads, in any format of predict")
+    add_ground_arguments(parser)
+    add("--port", type=int, default=0, metavar="N", help="default: any that is free")
+
+
+def run(args: argparse.Namespace) -> None:
+    if not importlib.util.find_spec("nicegui"):
+        raise UserError("review needs NiceGUI. In the clone, run: pip install '.[review]'")
+
+    from navgpt_lite.mapping.batch import workers
+    from navgpt_lite.mapping.settings import Settings
+    from navgpt_lite.review.review import Review
+    from navgpt_lite.review.server import listen, serve
+
+    settings = Settings.of(args.known, args.layer, args.aoi, args.resolution, args.crs)
+    with (
+        listen(args.port) as socket,
+        Review(args.images, Path(args.out).expanduser(), settings) as review,
+    ):
+        review.propose(workers.open_model(args.model))
+        print(
+            f"Open http://127.0.0.1:{socket.getsockname()[1]}/ to review. Ctrl-C stops.", flush=True
+        )
+        serve(review, socket)
+    print(printable(review.farewell(args.model)))

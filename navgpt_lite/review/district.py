@@ -1,0 +1,124 @@
+"""One scene's proposals, and what a person can do to them. Everything is in the scene's pixels."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import shapely
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.mapping.conflation import attach
+from navgpt_lite.mapping.mapper import Mapper
+from navgpt_lite.mapping.splicing import move_nodes, split_near
+from navgpt_lite.review.flags import Flags
+from navgpt_lite.review.proposal import Change, Proposal, Verdict
+from navgpt_lite.review.store import Store
+from navgpt_lite.roads.geometry import Point, degrees, ends, length, to_pieces, to_shapely
+from navgpt_lite.roads.road import Line, Road, Roads, Value, lines_of
+
+TOUCH_PX = 0.01
+SNAP_REACHES = 0.5  # an end that is dropped this near a road meets it
+CHANGED_ELSEWHERE = "That road has been changed in another tab, so it is left as it is."
+
+
+class District:
+    """The methods that edit return their `Change`, which is saved by then."""
+
+    def __init__(self, mapper: Mapper, store: Store, key: str) -> None:
+        self.mapper, self.scene, self._store, self._key = mapper, mapper.scene, store, key
+        self.ids = store.proposals(key)
+        self.version = 0  # counts the changes
+        self._known = mapper.lines_with([])
+        self._flags = Flags([], self._known, self.scene.footprint)
+
+    def having(self, *verdicts: Verdict) -> list[Proposal]:
+        """Return proposals, the most confident first."""
+        found = (one for one in self.ids if one.verdict in verdicts)
+        return sorted(found, key=lambda one: -one.confidence)
+
+    def standing(self) -> list[Proposal]:
+        return [one for one in self.ids if one.verdict != "rejected"]
+
+    def flags(self) -> Flags:
+        lines = lines_of(self.standing())
+        if set(map(id, lines)) != set(map(id, self._flags.lines)):
+            self._flags = Flags(lines, self._known, self.scene.footprint)
+        return self._flags
+
+    def nearest(self, place: Point, reach_px: float) -> Proposal | None:
+        proposals = list(self.ids)
+        tree = shapely.STRtree(to_shapely(lines_of(proposals)))
+        found = tree.query_nearest(shapely.Point(place), reach_px)
+        return proposals[found[0]] if len(found) else None
+
+    def reviewed_ground(self) -> shapely.Geometry:
+        """Return the tiles in which some road is decided and none is left open."""
+        size = self.scene.tile.size_px
+
+        def tiles(*verdicts: Verdict) -> set[tuple[float, ...]]:
+            pieces = to_pieces(lines_of(self.having(*verdicts)), size / 8)[0]
+            return set(map(tuple, (pieces.mean(axis=1) // size * size).tolist()))
+
+        done = tiles("accepted", "rejected") - tiles("open")
+        squares = [shapely.box(x, y, x + size, y + size) for x, y in done]
+        return shapely.union_all([shapely.Polygon(), *squares]).intersection(self.scene.footprint)
+
+    def apply(self, change: Change) -> Change:
+        if not all(one in self.ids for one in change.removed):
+            raise UserError(CHANGED_ELSEWHERE)
+        added = self._store.replace(self._key, [self.ids[o] for o in change.removed], change.added)
+        for one in change.removed:
+            del self.ids[one]
+        self.ids |= added
+        self.version += 1
+        return change
+
+    def decide(self, proposals: list[Proposal], verdict: Verdict) -> Change:
+        return self.apply(Change(proposals, [replace(one, verdict=verdict) for one in proposals]))
+
+    def label(self, proposal: Proposal, name: str, value: Value) -> Change:
+        labelled = replace(
+            proposal,
+            attributes={**proposal.attributes, name: value},
+            attribute_confidence={**proposal.attribute_confidence, name: 1.0},
+        )
+        return self.apply(Change([proposal], [labelled]))
+
+    def move_vertex(self, proposal: Proposal, vertex: int, place: Point) -> Change:
+        """A junction takes its other roads along, and meets a road that it is dropped on."""
+        line, others = proposal.line.copy(), [one for one in self.ids if one is not proposal]
+        if vertex not in (0, len(line) - 1):
+            line[vertex] = place
+            return self.apply(Change([proposal], [proposal.along(line)]))
+        node = ends(line)[vertex > 0]
+        apart = [one for one in self.standing() if node not in ends(one.line)]
+        targets = [*apart, *(self.mapper.known or [])]
+        place = split_near(targets, [place], *[SNAP_REACHES * self._known.reach_px] * 2)[1].get(
+            place, place
+        )
+        moved = move_nodes([proposal, *others], {node: place}, 0)
+        return self._become([proposal, *others], moved, [place])
+
+    def add(self, roads: Roads) -> Change:
+        """Accept traced roads, which already end on the others."""
+        added = [Proposal(**vars(road), verdict="accepted") for road in roads]
+        return self._become(list(self.ids), [*added, *self.ids], degrees(lines_of(roads)))
+
+    def draw(self, line: Line) -> Change:
+        """Accept a line that was drawn by hand, joined to the roads that it crosses or nears."""
+        line = line[np.diff(line, axis=0, prepend=np.nan).any(axis=1)]
+        if len(line) < 2:
+            raise UserError("A road needs two points that lie apart.")
+        return self.add(attach([Road(line)], self.mapper.lines_with(lines_of(self.standing()))))
+
+    def _become(self, old: list[Proposal], new: Roads, nodes: Iterable[Point]) -> Change:
+        """Replace `old` by `new`, having split the roads that run through any of `nodes`."""
+        for node in nodes:
+            meeting = [road for road in new if node in ends(road.line)]
+            passing = [road for road in new if node not in ends(road.line)]
+            passing, found = split_near(passing, [node], TOUCH_PX, TOUCH_PX)
+            new = meeting + move_nodes(passing, {found.get(node, node): node}, 0)
+        before, after = set(old), set(new)
+        added = [road for road in new if road not in before and length(road.line)]
+        return self.apply(Change([o for o in old if o not in after], cast(list[Proposal], added)))

@@ -1,0 +1,229 @@
+"""One browser tab: the map, the selected road, and this tab's own history to undo."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from pathlib import Path
+
+import shapely
+from nicegui import ui
+from nicegui.events import KeyEventArguments
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.mapping.road_map import RoadMap
+from navgpt_lite.review.map_view import STYLES, MapView
+from navgpt_lite.review.proposal import Change, Proposal, Verdict
+from navgpt_lite.review.review import Review
+from navgpt_lite.roads.geometry import Point, from_shapely
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.road import Lines, Roads, Value, lines_of
+
+HIGHWAYS = (
+    *("motorway", "trunk", "primary", "secondary", "tertiary"),
+    *("residential", "unclassified", "service", "track"),
+)
+FIRST_THRESHOLD = 0.5
+LAYER_ROADS = 200  # so that a decision sends the browser only these again
+FOLLOW_EVERY_S = 0.3  # to show what other tabs do
+HELP = (
+    "Click a proposal to select it, or a missed road to trace it. Drag a square to move a vertex. "
+    "The tool under the zoom buttons draws a road by hand. Ground is finished, and can be learned "
+    "from, once none of its roads is left to decide: add its missed roads too."
+)
+
+
+class Page:
+    def __init__(self, review: Review, number: int, faults: list[str]) -> None:
+        self.review, self.district, self.faults = review, review.districts[number], faults
+        self.selected: Proposal | None = None
+        self.history: list[Change] = []
+        self.is_hidden = False
+        self._drawn_version = -1
+        self._known = lines_of(self.district.mapper.known or [])
+        self._keys: dict[str, Callable[[], object]] = {}
+
+        ui.query(".nicegui-content").classes("p-0 gap-0 flex-row flex-nowrap h-screen")
+        with ui.column().classes("w-80 shrink-0 h-full p-3 gap-2 overflow-y-auto flex-nowrap"):
+            self._add_panel(number)
+        self.view = MapView(self.district.scene, number)
+        self.view.map.classes("grow h-full").style("background: #181818")
+        self.view.map.on("init", self._start)
+        self.view.on_click(self._click)
+        self.view.on_line(lambda line: self._edit(self.district.draw, line))
+        self.view.on_vertex(partial(self._edit_selected, self.district.move_vertex))
+        ui.keyboard(self._press, ignore=[], repeating=False)
+        ui.timer(FOLLOW_EVERY_S, self._follow)
+
+    def queue(self) -> list[Proposal]:
+        return [one for one in self.district.having("open") if one.confidence >= self.slider.value]
+
+    def step(self, by: int) -> None:
+        queue = self.queue()
+        at = queue.index(self.selected) + by if self.selected in queue else 0
+        self._select(queue[at % len(queue)] if queue else None)
+
+    def decide(self, verdict: Verdict) -> None:
+        if not (selected := self.selected):
+            return self.step(0)
+        queue = self.queue()
+        after = queue[queue.index(selected) + 1 :] if selected in queue else []
+        self._try(self.district.decide, [selected], verdict)
+        return self._select(next(iter(after or self.queue()), None))
+
+    def decide_all(self, verdict: Verdict) -> None:
+        """Accept what is above the slider, or reject what is below it."""
+        above = self.queue()
+        below = list(set(self.district.having("open")) - set(above))
+        if chosen := above if verdict == "accepted" else below:
+            self._try(self.district.decide, chosen, verdict)
+        self.step(0)
+
+    def undo(self) -> None:
+        if not self.history:
+            return ui.notify("This tab has nothing to undo.")
+        if change := self._try(self.district.apply, self.history.pop().undone()):
+            self.history.pop()  # an undo is not itself undone
+            self._select(next(iter(change.added), None))
+        return None
+
+    def hide(self) -> None:
+        self.is_hidden = not self.is_hidden
+        self._refresh()
+
+    def _add_panel(self, number: int) -> None:
+        ui.label(Path(self.district.scene.name).name).classes("text-lg break-all")
+        if (count := len(self.review.districts)) > 1:
+            pages = ui.pagination(1, count, value=number + 1).props("max-pages=6")
+            pages.on_value_change(lambda event: ui.navigate.to(f"/?district={event.value - 1}"))
+        self.counts = ui.label().props("id=counts")
+        self.fault = ui.label().classes("text-red-400")
+        self.threshold = ui.label()
+        self.slider = ui.slider(min=0, max=1, step=0.01, value=FIRST_THRESHOLD).classes("px-2")
+        self.slider.on_value_change(self._refresh)
+        buttons: list[tuple[str, str, Callable[[], object]]] = [
+            ("Accept", "a", partial(self.decide, "accepted")),
+            ("Reject", "r", partial(self.decide, "rejected")),
+            ("Previous", "p", partial(self.step, -1)),
+            ("Next", "n", partial(self.step, 1)),
+            ("Accept above", "Shift+a", partial(self.decide_all, "accepted")),
+            ("Reject below", "Shift+r", partial(self.decide_all, "rejected")),
+            ("Undo", "u", self.undo),
+            ("Hide lines", "h", self.hide),
+        ]
+        with ui.grid(columns=2).classes("w-full gap-1"):
+            for name, key, action in buttons:
+                self._keys[key] = action
+                button = ui.button(f"{name} ({key.title()})", on_click=action, color="grey-9")
+                button.props("no-caps dense no-wrap size=12px")
+        self.about = ui.label().props("id=about").classes("font-bold")
+        self.choices: dict[str, ui.toggle] = {}
+        attributes = self.district.mapper.drawer.labels.attributes or {"highway": HIGHWAYS}
+        for name, values in attributes.items():
+            ui.label(name).classes("text-xs text-grey-5")
+            toggle = ui.toggle(list(values), on_change=lambda e, n=name: self._label(n, e.value))
+            self.choices[name] = toggle.props("no-caps dense size=12px padding=xs").classes(
+                "flex-wrap"
+            )
+        with ui.row().classes("gap-x-3 gap-y-0 text-xs"):
+            for name, style in STYLES.items():
+                stroke = "\u2505" if "dashArray" in style else "\u2501"
+                ui.label(f"{stroke} {name}").style(f"color: {style['color']}")
+        ui.label(HELP).classes("text-xs text-grey-5")
+
+    def _start(self) -> None:
+        self.view.start()
+        self.selected = next(iter(self.queue()), None)
+        self._refresh()
+
+    def _press(self, event: KeyEventArguments) -> None:
+        held = event.modifiers
+        name = "Shift+" * held.shift + event.key.name.lower()
+        if event.action.keydown and not (held.ctrl or held.meta or held.alt) and name in self._keys:
+            self._keys[name]()
+
+    async def _click(self, place: Point) -> None:
+        if self.view.is_drawing:
+            return
+        if near := self.district.nearest(place, self.view.click_px):
+            self.selected = near
+            return self._refresh()
+
+        def trace(others: Lines) -> Roads:
+            with self.review.drawing:
+                return self.district.mapper.trace(place, others)
+
+        if roads := await asyncio.to_thread(trace, lines_of(self.district.standing())):
+            return self._edit(self.district.add, roads)
+        ui.notify("The model finds no new road there. The line tool draws one by hand.")
+
+    def _label(self, name: str, value: Value | None) -> None:
+        if self.selected and value not in (None, self.selected.attributes.get(name)):
+            self._edit_selected(self.district.label, name, value)
+
+    def _edit_selected(self, edit: Callable[..., Change], *args: object) -> None:
+        if self.selected:
+            self._edit(edit, self.selected, *args)
+
+    def _edit(self, edit: Callable[..., Change], *args: object) -> None:
+        if change := self._try(edit, *args):
+            self.selected = next(iter(change.added), None)
+        self._refresh()
+
+    def _try(self, edit: Callable[..., Change], *args: object) -> Change | None:
+        try:
+            self.history.append(edit(*args))
+        except UserError as error:
+            ui.notify(str(error), type="warning")
+            return None
+        return self.history[-1]
+
+    def _select(self, proposal: Proposal | None) -> None:
+        self.selected = proposal
+        if proposal:
+            self.view.look_at(proposal.line)
+        self._refresh()
+
+    def _follow(self) -> None:
+        self.fault.text = "".join(self.faults)
+        if self._drawn_version not in (-1, self.district.version):
+            self._refresh()
+
+    def _refresh(self) -> None:
+        district, selected = self.district, self.selected
+        self._drawn_version, flags = district.version, district.flags()
+        layers: dict[tuple[str, Hashable], Lines] = defaultdict(list)
+        for one, number in district.ids.items():
+            style: str = one.verdict
+            if one.verdict == "open":
+                style = "island" if flags.is_island(one.line) else "to decide"
+                style = style if one.confidence >= self.slider.value else "below the slider"
+            layers[style, number // LAYER_ROADS].append(one.line)
+        layers["known", 0], layers["gap", 0] = self._known, list(flags.gaps.values())
+        layers["finished ground", 0] = from_shapely(shapely.boundary(district.reviewed_ground()))
+        layers["selected", 0] = [selected.line] if selected else []
+        self.view.show(*({}, None) if self.is_hidden else (layers, selected and selected.line))
+
+        verdicts = [one.verdict for one in district.ids]
+        self.counts.text = (
+            f"{verdicts.count('accepted'):,} accepted, {verdicts.count('rejected'):,} rejected, "
+            f"{verdicts.count('open'):,} to decide"
+        )
+        self.threshold.text = (
+            f"Confidence of {self.slider.value:.2f} or more: {len(self.queue()):,}"
+        )
+        self.about.text = self._describe(selected) if selected else "No road is selected."
+        for name, toggle in self.choices.items():
+            toggle.value = selected.attributes.get(name) if selected else None
+
+    def _describe(self, proposal: Proposal) -> str:
+        scene, flags = self.district.scene, self.district.flags()
+        (size,) = RoadMap(scene, Prediction([proposal])).lengths
+        notes = {
+            f"{size:,.0f} {'m' if scene.crs else 'px'}, confidence {proposal.confidence:.2f}": True,
+            proposal.verdict: proposal.verdict != "open",
+            "an island": flags.is_island(proposal.line),
+            "stops short of a road": flags.has_gap(proposal.line),
+            "since changed in another tab": proposal not in self.district.ids,
+        }
+        return ", ".join(note for note, holds in notes.items() if holds)

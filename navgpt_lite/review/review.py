@@ -1,0 +1,209 @@
+"""A whole review: its districts, and the files that its decisions come to.
+
+Beside the output is a folder, OUT.review, with the decisions and with labels for `build`.
+"""
+
+import filecmp
+import hashlib
+import shlex
+import shutil
+import tempfile
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+import shapely
+from filelock import FileLock, Timeout
+
+from navgpt_lite.errors import UserError
+from navgpt_lite.files import replacing
+from navgpt_lite.geo.scene import Scene
+from navgpt_lite.geo.sources.finding import find_images, is_url
+from navgpt_lite.mapping.mapper import Mapper
+from navgpt_lite.mapping.road_map import NOTHING_DRAWN, RoadMap, exported
+from navgpt_lite.mapping.settings import Settings
+from navgpt_lite.review.district import District
+from navgpt_lite.review.proposal import Proposal
+from navgpt_lite.review.store import Store
+from navgpt_lite.road_files.writing import PICTURE_SUFFIXES, check_output, write_roads
+from navgpt_lite.roads.drawer import Drawer
+from navgpt_lite.roads.geometry import to_shapely
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.road import Road, Roads, lines_of
+from navgpt_lite.terminal import log
+
+DECISIONS, LABELS, GROUND = "decisions.sqlite", "labels.geojson", "ground.geojson"
+SAMPLE_PX = 256  # of imagery, by which a district is known again
+
+Snapshot = list[tuple[Roads, shapely.Geometry]]  # each district's accepted roads, and its ground
+
+
+class Review:
+    """As a context, it keeps others off its folder, and writes its files on leaving."""
+
+    def __init__(self, images: list[str], out: Path, settings: Settings) -> None:
+        self.out, self.folder = out, out.with_name(f"{out.name}.review")
+        self.districts: list[District] = []
+        self.drawing = threading.Lock()  # the model draws for one tab at a time
+        self._given, self._images, self._settings = images, find_images(images), settings
+        self._records: Roads = []
+        self._written, self._writing = 0, threading.Lock()
+        if out.resolve() in {path.resolve() for path in settings.known}:
+            raise UserError(f"{out} is the known map, which is never changed. Use another name.")
+        if not self._is_our_table():
+            check_output(out)
+
+    def __enter__(self) -> Self:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(self.folder / "lock", blocking=False))
+            except Timeout:
+                raise UserError(f"{self.out} is being reviewed already. Use that page.") from None
+            self._store = Store(self.folder / DECISIONS)
+            stack.callback(self._store.close)
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._held:
+            if self.is_unwritten:
+                self.write(self.version, self.snapshot())
+
+    def propose(self, model: Drawer) -> None:
+        """Map each scene as `predict` does, unless an earlier run has."""
+        scenes = self._settings.scenes(self._images, model.tile)
+        known = self._settings.known_map(scenes)
+        mappers = [Mapper(model, scene, known.on(scene) if known else None) for scene in scenes]
+        if known:
+            known.check_used()
+            placed = [road for mapper in mappers for road in mapper.known or []]
+            self._records = known.records(placed, [], everywhere=False)[0]
+        keys, earlier = list(map(_key, scenes)), self._store.districts()
+        if set(earlier) - set(keys):
+            raise UserError(
+                f"{self.folder} holds a review of other imagery, or at another scale. "
+                "Give the same images and model, or choose another --out."
+            )
+        with tempfile.TemporaryDirectory() as scratch:  # a format that cannot serve shows now
+            self._write_output(Path(scratch, self.out.name), mappers, [[] for _ in mappers], [])
+        for mapper, key in zip(mappers, keys, strict=True):
+            shapes = shapely.to_wkb(to_shapely(lines_of(mapper.known or [])))
+            drawn_with = hashlib.sha256(b"".join([model.fingerprint.encode(), *shapes])).hexdigest()
+            if key not in earlier:
+                if (found := mapper.roads().prediction).unlocated:
+                    raise UserError(NOTHING_DRAWN)
+                self._store.add_district(
+                    key, drawn_with, [Proposal(**vars(r)) for r in found.roads]
+                )
+            elif earlier[key] != drawn_with:
+                log.warning(
+                    f"The model or the known map has changed. {self.folder} keeps its proposals "
+                    "and your decisions; for new proposals, choose another --out."
+                )
+            self.districts.append(District(mapper, self._store, key))
+        if any(one.having("accepted", "rejected") for one in self.districts):
+            self._written = -1  # an earlier run may have been killed before it wrote its last
+
+    @property
+    def version(self) -> int:
+        return sum(district.version for district in self.districts)
+
+    @property
+    def is_unwritten(self) -> bool:
+        return self._written != self.version
+
+    def snapshot(self) -> Snapshot:
+        return [([*one.having("accepted")], one.reviewed_ground()) for one in self.districts]
+
+    def write(self, version: int, snapshot: Snapshot) -> None:
+        """Write the output and the labels. Decisions may go on in another thread meanwhile."""
+        mappers, accepted = [one.mapper for one in self.districts], [own for own, _ in snapshot]
+        with self._writing:
+            if self.out.suffix.lower() == ".csv":
+                self._write_table(mappers, accepted)
+            else:
+                self._write_output(self.out, mappers, accepted, self._records)
+            roads, lonlat = _placed(mappers, accepted), mappers[0].scene.crs is not None
+            write_roads(
+                self.folder / LABELS, roads, lonlat=lonlat, known=self._records, merged=True
+            )
+            ground = [_placed_area(m.scene, a) for m, (_, a) in zip(mappers, snapshot, strict=True)]
+            with replacing(self.folder / GROUND) as draft:
+                draft.write_text(shapely.to_geojson(shapely.union_all(ground).buffer(0)))
+            self._written = version
+
+    def farewell(self, model: str) -> str:
+        """Say how far the review has come, and how to learn from it."""
+        accepted = [road for one in self.districts for road in one.having("accepted")]
+        left = sum(len(one.having("open")) for one in self.districts)
+        text = f"{len(accepted):,} accepted, in {self.out}. {left:,} left to decide."
+        if not (accepted or self._records) or not any(area.area for _, area in self.snapshot()):
+            return text
+        scene, data = self.districts[0].scene, self.folder / "tiles"
+        resolution_m = scene.tile.resolution_m if scene.crs else scene.source_m
+        flags = {
+            "--roads": self.folder / LABELS,
+            "--aoi": self.folder / GROUND,
+            "--attributes": ",".join(sorted({name for r in accepted for name in r.attributes})),
+            "--tile-size": scene.tile.size_px,
+            "--resolution": resolution_m,
+            "--bands": ",".join(map(str, scene.tile.bands or ())),
+            "--crs": self._settings.crs,
+            "--split": "train",
+            "--out": data,
+        }
+        build = ["build", "--images", *("URL" if is_url(one) else one for one in self._given)]
+        build += [str(word) for pair in flags.items() if pair[1] for word in pair]
+        train = [
+            "train",
+            "cpu",
+            f"data.path={data}",
+            f"model.start_from={model}",
+            "output=runs/tuned",
+        ]
+        commands = (
+            f"  navgpt-lite {shlex.join(words)}" for words in ([*build, "--complete"], train)
+        )
+        return "\n".join([text, "To learn from the ground that you finished:", *commands])
+
+    def _write_output(
+        self, path: Path, mappers: list[Mapper], accepted: list[Roads], records: Roads
+    ) -> None:
+        scene = mappers[0].scene
+        if len(mappers) == 1 and path.suffix.lower() in (".csv", *PICTURE_SUFFIXES):
+            RoadMap(scene, Prediction(accepted[0]), mappers[0].known).save(path)
+        else:
+            roads = _placed(mappers, accepted)
+            write_roads(path, roads, lonlat=scene.crs is not None, known=records)
+
+    def _write_table(self, mappers: list[Mapper], accepted: list[Roads]) -> None:
+        """A CSV has no room for a signature, so a copy shows that nobody has edited it."""
+        if not self._is_our_table():
+            check_output(self.out)
+        with replacing(self.out) as draft:
+            self._write_output(draft, mappers, accepted, [])
+            shutil.copy(draft, self.folder / self.out.name)
+
+    def _is_our_table(self) -> bool:
+        copy = self.folder / self.out.name
+        is_table = self.out.suffix.lower() == ".csv" and copy.exists() and self.out.exists()
+        return is_table and filecmp.cmp(copy, self.out, shallow=False)
+
+
+def _placed(mappers: list[Mapper], roads: list[Roads]) -> Roads:
+    return [r for one, own in zip(mappers, roads, strict=True) for r in exported(one.scene, own)]
+
+
+def _placed_area(scene: Scene, area: shapely.Geometry) -> shapely.Geometry:
+    if area.is_empty:
+        return area
+    return shapely.transform(area, lambda points: exported(scene, [Road(points)])[0].line)
+
+
+def _key(scene: Scene) -> str:
+    """Return a digest of a scene's grid and its middle, which is the same after a file is moved."""
+    middle = scene.read(scene.width // 2, scene.height // 2, SAMPLE_PX, SAMPLE_PX)[0]
+    grid = scene.transform[:6], scene.crs, scene.width, scene.height
+    return hashlib.sha256(repr(grid).encode() + middle.tobytes()).hexdigest()

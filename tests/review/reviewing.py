@@ -1,0 +1,73 @@
+"""A painted town, and a server that reviews it in another process."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from itertools import pairwise
+
+import numpy as np
+from painted import Tracer, lines, paint
+
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.road import Road
+
+SIDE = 380
+MAIN, NORTH, SOUTH, LANE, MISSED = lines(
+    [(0, 190), (SIDE, 190)],
+    [(100, 0), (100, 190)],
+    [(200, 190), (200, SIDE)],
+    [(40, 280), (120, 280)],
+    [(300, 110), (300, 190)],
+)
+PIXELS = paint([MAIN, NORTH, SOUTH, LANE, MISSED], SIDE, SIDE)
+SERVER = """
+import sys, reviewing, navgpt_lite.cli, navgpt_lite.mapping.batch.workers as workers
+workers.open_model = lambda name: getattr(reviewing, name)()
+sys.exit(navgpt_lite.cli.main(sys.argv[1:]))
+"""
+
+
+class Forgetful(Tracer):
+    """Surer of a road the further north it lies. It draws the eastmost only from a start."""
+
+    def __init__(self):
+        super().__init__(most_strides=9)
+
+    def _draw(self, image, prompt):
+        roads = super()._draw(image, prompt).roads
+        return Prediction(
+            [
+                Road(road.line, 1 - road.line[:, 1].mean() / 1000)
+                for road in roads
+                if prompt.start or np.ptp(road.line[:, 0]) > 9 or road.line[:, 0].max() < 250
+            ]
+        )
+
+
+class Prolific(Tracer):
+    """Proposes 5,100 streets, whatever it sees."""
+
+    def __init__(self):
+        super().__init__(most_strides=99)
+
+    def _draw(self, image, prompt):
+        at, rng = np.linspace(5, len(image) - 5, 51), np.random.default_rng(0)
+        across = [np.linspace((a, y), (b, y), 5) for y in at for a, b in pairwise(at)]
+        both = [*across, *(line[:, ::-1] for line in across)]
+        return Prediction([Road(line, rng.random()) for line in both])
+
+
+@contextmanager
+def serving(*argv):
+    """Yield the process and its address."""
+    paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    # NiceGUI takes a process with this variable for one of its own tests.
+    environment = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"} | paths
+    command = [sys.executable, "-c", SERVER, "review", *argv]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server, re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
+        finally:
+            server.kill()
