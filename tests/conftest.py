@@ -90,6 +90,14 @@ def stocked_hub(hub, tiny):
 
 
 @pytest.fixture
+def server(tmp_path, monkeypatch):
+    from imagery_server import imagery_server
+
+    with imagery_server(tmp_path, monkeypatch) as server:
+        yield server
+
+
+@pytest.fixture
 def float32(monkeypatch):
     """Compute as a CPU without bf16 does, so that results can be compared closely."""
     import torch

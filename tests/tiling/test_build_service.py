@@ -1,76 +1,22 @@
 """Building from an XYZ or WMS service, against a server on the loopback."""
 
 import io
-import threading
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlsplit
+import re
+import time
+from email.utils import formatdate
 
 import numpy as np
 import pytest
-from geodata import ROADS, captions_of, draw_mask, on_map, share_on_roads, write_geojson
+from geodata import captions_of, draw_mask, on_map, share_on_roads, write_geojson
+from imagery_server import KEY, WIDE_ROADS, WORLD_M
 from PIL import Image
 
 from navgpt_lite.cli import main
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.geo import tile_server
 from navgpt_lite.geo.sources import web
 from navgpt_lite.roads.captions import NO_ROADS
 from navgpt_lite.tiling.builder import build_dataset
-
-KEY = "s3cr3t"
-WORLD_M = 2 * np.pi * 6_378_137
-WIDE_ROADS = [road * 4 for road in ROADS]
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests[self.path] += 1
-        status = self.server.status(self.path)
-        self.send_response(status or 200)
-        self.end_headers()
-        self.wfile.write(self.picture() if status == 200 else f"<error>{self.path}".encode())
-
-    def picture(self):
-        url = urlsplit(self.path)
-        if url.path == "/wms":
-            query = dict(parse_qsl(url.query))
-            assert (query["CRS"], query["layers"], query["key"]) == ("EPSG:3857", "ortho", KEY)
-            west, _, east, north = map(float, query["BBOX"].split(","))
-            size, span = int(query["WIDTH"]), east - west
-        else:
-            zoom, x, y = map(int, url.path.strip("/").split("/"))
-            size, span = 256, WORLD_M / 2**zoom
-            west, north = x * span - WORLD_M / 2, WORLD_M / 2 - y * span
-        roads = [(road - (west, north)) * (1, -1) * size / span for road in self.server.roads]
-        file = io.BytesIO()
-        pixels = draw_mask(roads, size).clip(70, 230)
-        pixels[0] += np.random.default_rng(list(self.path.encode())).integers(
-            9, size=size, dtype="u1"
-        )
-        Image.fromarray(pixels).save(file, "PNG")
-        return file.getvalue()
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """A service that draws the roads. `status(path)` decides each reply; 0 is 200 with no image."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.requests, server.status = Counter(), lambda path: 200
-    server.roads = on_map(WIDE_ROADS, "EPSG:3857")
-    server.root = f"http://127.0.0.1:{server.server_port}"
-    server.xyz = server.root + "/{z}/{x}/{y}?key=" + KEY
-    monkeypatch.setenv("NAVGPT_LITE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(web, "FIRST_WAIT_S", 0)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 @pytest.fixture
@@ -117,7 +63,7 @@ def test_a_passing_failure_is_retried(build, server):
 def test_a_failed_request_gives_no_tile_until_it_succeeds(build, server, status):
     server.status = lambda path: status if path == next(iter(server.requests)) else 200
     partial = captions_of(build(tile_size=256, max_tiles=6))
-    assert max(server.requests.values()) <= tile_server.ATTEMPTS
+    assert max(server.requests.values()) <= web.ATTEMPTS
     server.status = lambda path: 200
     whole = captions_of(build(tile_size=256, max_tiles=6))
     assert len(partial) == 5 and len(whole) == 6 and partial.items() < whole.items()
@@ -177,3 +123,35 @@ def test_a_mistake_or_too_much_is_refused_before_any_request(
     with pytest.raises(UserError, match=message):
         build(**options)
     assert not server.requests
+
+
+def test_a_no_imagery_picture_is_neither_taught_nor_cached(build, server):
+    excuse, middle = io.BytesIO(), int((server.roads[0][:, 0].mean() / WORLD_M + 0.5) * 2**17)
+    Image.fromarray(draw_mask()).save(excuse, "PNG")
+    server.status = lambda p: (200, {}, excuse.getvalue()) if int(p.split("/")[2]) < middle else 200
+    partial = captions_of(build(tile_size=256))
+    assert min(int(name.split("_")[0]) for name in partial) == middle
+    server.status = lambda path: 200
+    assert len(captions_of(build(tile_size=256))) > len(partial)
+
+
+def test_a_pause_that_the_server_asks_for_is_taken_and_told(build, server, monkeypatch, caplog):
+    monkeypatch.setattr("urllib3.util.retry.time.sleep", (pauses := []).append)
+    busy = 429, {"Retry-After": formatdate(time.time() + 60, usegmt=True)}, b""
+    server.status = lambda path: busy if server.requests[path] == 1 else 200
+    assert len(captions_of(build(tile_size=256, max_tiles=1))) == 1
+    assert max(pauses) == pytest.approx(60, abs=20) and "as the server asks" in caplog.text
+
+
+def test_a_services_complaint_is_passed_on(build, server):
+    server.status = lambda _: (200, {}, f"<ServiceException>No layer for {KEY}</Se".encode())
+    with pytest.raises(UserError, match=r"No layer for \.\.\."):
+        build(f"{server.root}/wms?layers=ortho&key={KEY}", max_tiles=2)
+
+
+def test_leaflets_placeholders_are_filled_and_a_renewed_key_keeps_the_cache(build, server):
+    url = server.xyz.replace("{y}", "{y}{r}") + "&mirror={s}"
+    first, count = captions_of(build(url, max_tiles=2)), server.requests.total()
+    assert all(path.endswith("mirror=a") for path in server.requests)
+    assert captions_of(build(url.replace(KEY, "renewed"), max_tiles=2)) == first
+    assert server.requests.total() == count and re.fullmatch(r"navgpt_lite/[\d.]+", server.agent)
