@@ -1,11 +1,15 @@
 """Fixtures for every test: real data if it is at hand, tiny checkpoints, and a Hub of our own."""
 
+import os
 import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from loopback_hub import TOKEN, Hub
+
+# The models are tiny, and each core already runs tests of its own.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SMALL = {
     "hidden_size": 32,

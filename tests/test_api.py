@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
-from chat_model import CAPTION, learned_folder
+from chat_model import CAPTION, learned_folder, without_downloads
 
 import navgpt_lite
 from navgpt_lite.cli import COMMANDS
+from navgpt_lite.dataset.tile_dataset import open_dataset
+from navgpt_lite.road_files.reading import read_roads
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
@@ -45,7 +47,7 @@ def write_scene_and_roads(size_px=900, pixel_deg=9e-6):
 
 def test_the_examples_in_the_docs_run(tiny, tmp_path_factory, tmp_path, monkeypatch, capsys):
     learned = learned_folder(tmp_path_factory.getbasetemp(), tiny.dinov2, tiny.vicuna)
-    monkeypatch.setattr("navgpt_lite.conversation.vlm.DEFAULT_VLM", str(learned / "vlm"))
+    without_downloads(monkeypatch, learned / "vlm")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(learned / "model", "runs/cpu")
     shutil.copy(learned / "town.png", "tile.png")
@@ -63,5 +65,8 @@ def test_the_examples_in_the_docs_run(tiny, tmp_path_factory, tmp_path, monkeypa
     assert printed.startswith(CAPTION) and "\nFound 2 roads.\n" in printed
     assert "[40.0]" in printed and "missing.tif" in printed
     assert names["found"]._repr_png_().startswith(b"\x89PNG")
-    assert 0 <= names["evaluation"].scores["f1"] <= 1
+    tested = open_dataset("data/mine").split("test")
+    assert names["evaluation"].tiles.ids == tested.ids and names["run"].steps == 1
+    assert len(names["evaluation"].predictions) == len(tested)
+    assert len(read_roads("all.gpkg", where="status <> 'new'").roads) == 6
     assert Path("tile.geojson").exists() and Path("overlay.png").exists()

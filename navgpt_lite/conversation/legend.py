@@ -14,6 +14,7 @@ CODES = {
     "paved": dict.fromkeys(("1", "true", "yes"), "paved")
     | dict.fromkeys(("0", "2", "false", "no"), "unpaved"),
 }
+NAMEABLE = re.compile("(?!(yes|no|true|false|none|other)$)[a-z ]+")  # as a question names a value
 GROUPS = {
     "diagonal": {"northeast-southwest", "northwest-southeast"},
     "known": {"unseen"},
@@ -35,9 +36,8 @@ class Legend:
         for family, column in self.columns.items():
             if "=" not in self._terms.get(_spoken(column), ""):
                 added[_spoken(column)] = f"of={family}"
-            for word in filter(re.compile("[a-z ]+").fullmatch, self.words(family)):
-                if self._terms.get(word, "=") in ("=", "THING") or "=" in self._terms[word]:
-                    added[word] = f"{family}={word.replace(' ', '_')}"
+            for word in filter(NAMEABLE.fullmatch, self.words(family)):
+                added[word] = f"{family}={word.replace(' ', '_')}"
         return added
 
     def words(self, family: str) -> list[str]:

@@ -58,7 +58,7 @@ class Repl:
 
     def run(self) -> None:
         if sys.stdin.isatty():
-            self.conversation.reader.intents.warm_up()
+            self.conversation.reader.tagger.tags("roads")  # so that the first answer is prompt
             self._note("Ask about the roads, or anything else in the tile. /help lists commands.")
         self._arrive()
         with suppress(EOFError):

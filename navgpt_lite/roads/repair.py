@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 
 from navgpt_lite.roads.geometry import (
     Point,
+    Points,
     Segments,
     degrees,
     ends,
@@ -27,17 +28,20 @@ from navgpt_lite.roads.geometry import (
 from navgpt_lite.roads.road import Line, Lines
 
 PARALLEL_COSINE = 0.85  # two lines within about 30 degrees may be one road
+FACING_COSINE = 0.7
 DOUBLE_SHARE = 0.6  # of the snapping distance: parallel lines nearer than this are one road
 EXACT_PX = 1e-6
 
 
-def connect(roads: Lines, snap_px: float) -> Lines:
+def connect(roads: Lines, snap_px: float, facing_px: float = 0) -> Lines:
     """Return freely drawn strokes as a network, split at its junctions.
 
     A stretch that repeats an earlier one is dropped, crossings become junctions, an end that
     overshoots a road by less than `snap_px` is trimmed, and one that stops short is extended.
+    Before that, two ends that face each other within `facing_px` are linked.
     """
     roads = simplify(_drop_doubles(roads, DOUBLE_SHARE * snap_px), EXACT_PX)
+    roads = _link_facing_ends(roads, facing_px, snap_px) if facing_px else roads
     roads = drop_spurs(_join_crossings(roads), snap_px)
     roads = _join_crossings(join_loose_ends(roads, snap_px))
     return drop_stubs(merge_junctions(roads, snap_px / 2), snap_px)
@@ -90,27 +94,16 @@ def merge_junctions(roads: Lines, within_px: float) -> Lines:
 
 def join_loose_ends(roads: Lines, snap_px: float, settled: Container[Point] = ()) -> Lines:
     """Extend each dead end to the nearest road, reaching further ahead than to the side."""
-    degree = degrees(roads)
-    loose = [
-        (index, side)
-        for index, road in enumerate(roads)
-        for side, end in zip((0, -1), ends(road), strict=True)
-        if degree[end] == 1 and end not in settled
-    ]
-    if not loose:
+    loose, tips, headings = loose_ends(roads, snap_px, settled)
+    if not len(loose):
         return roads
-    lines = to_shapely(roads)
-    own = np.array([index for index, _ in loose])
-    tips = np.array([roads[index][side] for index, side in loose])
-    back_px = np.array([snap_px if side == 0 else -snap_px for _, side in loose])
-    behind = shapely.get_coordinates(shapely.line_interpolate_point(lines[own], back_px))
-    probes = shapely.points(tips + unit(tips - behind) * snap_px / 2)
+    own, probes = loose[:, 0], shapely.points(tips + headings * snap_px / 2)
 
     segments, owners = to_segments(roads)
     tip, target = shapely.STRtree(shapely.linestrings(segments)).query(probes, "dwithin", snap_px)
     # An end may close a loop on its own road, but not on the stretch that leads up to it.
     along = np.concatenate([[0], sizes(segments).cumsum()])
-    origin = along[np.searchsorted(owners, own + (back_px < 0))][tip]
+    origin = along[np.searchsorted(owners, own - loose[:, 1])][tip]
     apart_px = np.minimum(abs(along[target] - origin), abs(along[target + 1] - origin))
     allowed = (owners[target] != own[tip]) | (apart_px > 4 * snap_px)
     tip, target = tip[allowed], target[allowed]
@@ -128,10 +121,27 @@ def join_loose_ends(roads: Lines, snap_px: float, settled: Container[Point] = ()
         meetings.merge(a, b)
     for meeting in map(sorted, meetings.subsets()):
         middle = links[meeting, 0].mean(axis=0)
-        for index, side in (loose[number] for number in tip[meeting]):
+        for index, side in loose[tip[meeting]]:
             segments[np.searchsorted(owners, index - side) + side, side] = middle
     pieces = cut_segments(segments, target[free], feet[free])
     return from_segments(np.concatenate([pieces, links[free]]))
+
+
+def loose_ends(
+    roads: Lines, back_px: float, settled: Container[Point] = ()
+) -> tuple[NDArray[np.intp], Points, Points]:
+    """Return each dead end's road and side (0 or -1), its tip, and its last stretch's heading."""
+    degree = degrees(roads)
+    found = [
+        (index, side, *end)
+        for index, road in enumerate(roads)
+        for side, end in zip((0, -1), ends(road), strict=True)
+        if degree[end] == 1 and end not in settled
+    ]
+    loose, tips = np.hsplit(np.reshape(found, (-1, 4)).astype(float), 2)
+    index, side = loose.astype(np.intp).T
+    behind = shapely.line_interpolate_point(to_shapely(roads)[index], back_px * (1 + 2 * side))
+    return np.column_stack([index, side]), tips, unit(tips - shapely.get_coordinates(behind))
 
 
 def unit(vectors: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -158,6 +168,24 @@ def cut_segments(segments: Segments, which: NDArray[np.intp], at: NDArray[np.flo
 
 def _stands(road: Line, shortest_px: float, settled: Container[Point]) -> bool:
     return length(road) >= shortest_px or any(end in settled for end in ends(road))
+
+
+def _link_facing_ends(roads: Lines, reach_px: float, snap_px: float) -> Lines:
+    """Link the two halves of a road that two pens drew towards each other, the nearest first."""
+    loose, tips, headings = loose_ends(roads, 2 * snap_px)
+    pairs = KDTree(tips).query_pairs(reach_px, output_type="ndarray")
+    (a, b), gaps = pairs.T, np.diff(tips[pairs], axis=1)[:, 0]
+    way = unit(headings[a] - headings[b])
+    ahead_px = (gaps * way).sum(axis=1)
+    aside_px = np.hypot(*(gaps - ahead_px[:, None] * way).T)
+    faces = (headings[a] * headings[b]).sum(axis=1) < -FACING_COSINE
+    faces &= (ahead_px > 0) & (aside_px < snap_px) & (loose[a, 0] != loose[b, 0])
+    links, taken = [], set[int]()
+    for pair in pairs[faces][np.argsort((ahead_px + 3 * aside_px)[faces])]:
+        if taken.isdisjoint(pair):
+            taken.update(pair)
+            links.append(tips[pair])
+    return roads + links
 
 
 def _join_crossings(roads: Lines) -> Lines:

@@ -30,12 +30,14 @@ from navgpt_lite.roads.repair import (
     cut_segments,
     drop_stubs,
     first_of_each,
+    loose_ends,
     merge_junctions,
     unit,
 )
 from navgpt_lite.roads.road import Line, Lines
 
 SNAP_CELLS = 1.2
+FACING_CELLS = 4.0  # pens that come towards each other stop at the other's ink, this far apart
 KNOWN_CELLS = 1.5  # an end this near a known line is joined to it
 STUB_CELLS = 2.2
 JUNCTION_CELLS = 1.0  # junctions nearer than this are one
@@ -70,7 +72,7 @@ class ProbMap:
 def to_network(strokes: Lines, road: ProbMap, known: Lines) -> Lines:
     """Return the likely roads among `strokes`, split at junctions."""
     strokes = list(compress(strokes, road.along(strokes) >= LINK_CONFIDENCE))
-    lines = connect(strokes, SNAP_CELLS)
+    lines = connect(strokes, SNAP_CELLS, FACING_CELLS)
     on_known = _ends_near(lines, known)
     for is_last in (False, True):  # dropping one dead end can leave another
         lines = _bridge_gaps(lines, road, on_known) if is_last else lines
@@ -81,18 +83,10 @@ def to_network(strokes: Lines, road: ProbMap, known: Lines) -> Lines:
 
 def _bridge_gaps(lines: Lines, road: ProbMap, joined: Container[Point]) -> Lines:
     """Extend each dead end to the nearest road ahead, if there is some sign of a road between."""
-    degree, (segments, owners) = degrees(lines), to_segments(lines)
-    loose = [
-        (number, way)
-        for number, line in enumerate(lines)
-        for way, end in zip((line[::-1], line), ends(line), strict=True)
-        if degree[end] == 1 and end not in joined
-    ]
-    if not loose:
+    loose, tips, headings = loose_ends(lines, STEP_CELLS, joined)
+    if not len(loose):
         return lines
-    own, tips = np.array([number for number, _ in loose]), np.array([way[-1] for _, way in loose])
-    behind = shapely.line_interpolate_point(to_shapely([way for _, way in loose]), -STEP_CELLS)
-    headings = unit(tips - shapely.get_coordinates(behind))
+    own, (segments, owners) = loose[:, 0], to_segments(lines)
     tree = shapely.STRtree(shapely.linestrings(segments))
     tip, target = tree.query(shapely.points(tips), "dwithin", GAP_CELLS)
     links = np.stack([tips[tip], project(tips[tip], segments[target])[0]], axis=1)
