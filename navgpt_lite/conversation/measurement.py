@@ -43,9 +43,8 @@ def measure(query: Query, network: Network) -> Answer:
         told = found.nothing()
     told = Answer(told, found.lines if query.is_narrowed else []) if isinstance(told, str) else told
     if query.unit not in (None, "px") and not network.view.scene.crs:
-        return replace(
-            told, text=f"{told.text} The image is not georeferenced, so this is in pixels."
-        )
+        note = "The image is not georeferenced, so this is in pixels."
+        return replace(told, text=f"{told.text.removesuffix('.')}. {note}")
     return told
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageOps
 
 from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.geometry import canonical, clip
@@ -11,14 +11,14 @@ from navgpt_lite.roads.road import Line, lines_of
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import Pixels
 
-COLOUR_PROB, ZOOM_PROB = 0.6, 0.3
+COLOUR_PROB, ZOOM_PROB, NEGATIVE_PROB = 0.6, 0.3, 0.1  # elsewhere, roads are darker than the ground
 MOST_ZOOM = 1.8  # roads elsewhere are wider far more often than narrower
 ENHANCEMENTS = {  # each one's factor is drawn from this range
     ImageEnhance.Color: (0.2, 1.8),
-    ImageEnhance.Contrast: (0.55, 1.4),
-    ImageEnhance.Sharpness: (0.0, 2.5),
+    ImageEnhance.Contrast: (0.6, 1.7),
+    ImageEnhance.Sharpness: (0.0, 4.0),
 }
-GAMMA_SPREAD, CAST_SPREAD = 0.3, 0.08  # of the logarithm: for all bands, and for each
+GAMMA_SPREAD, CAST_SPREAD = 0.4, 0.2  # of the logarithm: for all bands, and for each
 
 
 class Variation:
@@ -31,6 +31,7 @@ class Variation:
         self.corner = rng.uniform(0, size_px - size_px / self.zoom, 2)
         self.mirrored, self.swapped = rng.random(2) < 0.5, rng.random() < 0.5
         self.recoloured = rng.random() < COLOUR_PROB
+        self.negative = rng.random() < NEGATIVE_PROB
         self.factors = [rng.uniform(*limits) for limits in ENHANCEMENTS.values()]
         self.gammas = np.exp(rng.normal(0, GAMMA_SPREAD) + rng.normal(0, CAST_SPREAD, (3, 1)))
 
@@ -43,6 +44,7 @@ class Variation:
                 image = enhancement(image).enhance(factor)
             curves = np.rint(255 * np.linspace(0, 1, 256) ** self.gammas)
             image = image.point(curves.astype(int).ravel().tolist())
+        image = ImageOps.invert(image) if self.negative else image
         pixels = np.flip(np.asarray(image), tuple(np.flatnonzero(self.mirrored[::-1])))
         return np.array(pixels.swapaxes(0, 1) if self.swapped else pixels, order="C")
 

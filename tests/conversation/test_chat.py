@@ -30,7 +30,7 @@ PATIENCE_S = 300
 CHAT_WITH_AN_ENDLESS_REPLY = """
 import os, signal, time
 from navgpt_lite.cli import main
-from navgpt_lite.conversation.reading import intents
+from navgpt_lite.conversation.reading import tagger
 from navgpt_lite.conversation.vlm import Vlm
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
@@ -40,7 +40,7 @@ def endless(self, image, turns, question):
         time.sleep(0.01)
         yield "."
 
-Vlm.reply, intents.ENCODER = endless, os.path.abspath("absent")
+Vlm.reply, tagger.ENCODER = endless, os.path.abspath("absent")
 os.login_tty(os.dup(0))
 raise SystemExit(main(["chat", "model"]))
 """
@@ -63,6 +63,7 @@ def chat(folder, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
         assert main(["chat", str(folder / "model")]) == 0
         answers, notes = capsys.readouterr()
+        notes = re.sub("Only plainly worded.*\n", "", notes)
         return answers.splitlines(), notes.splitlines()
 
     return pipe
@@ -86,8 +87,8 @@ def test_each_mistake_gets_one_line_and_the_conversation_goes_on(chat, tmp_path)
     ]
     answers, notes = chat(*early, f"/open {ODD_NAME}", *late, "How many roads?", "/quit", "Where?")
     assert answers == ["Found 2 roads."]
-    notes = notes[-len(early) - 1 - len(late) :]
-    assert [note.startswith("Error: ") for note in notes].count(False) == 1
+    notes = notes[-len(early) - 2 - len(late) :]
+    assert len([note for note in notes if not note.startswith("Error: ")]) == 2  # of the opening
     assert "Error: there is no command /opne. Did you mean /open?" in notes
     assert "\x1b" not in "".join(notes)
 

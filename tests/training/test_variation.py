@@ -20,7 +20,7 @@ def test_the_labels_stay_on_the_roads_and_keep_their_classes(seed):
     roads = variation.sample().roads
     for road in roads:
         x, y = shapely.get_coordinates(shapely.LineString(road.line).segmentize(2)).astype(int).T
-        assert np.mean(red[y, x] > np.median(red) + 10) > 0.9
+        assert np.mean(abs(red[y, x] - np.median(red)) > 10) > 0.9
     assert {"highway": "primary"} in [road.attributes for road in roads]
 
 

@@ -114,6 +114,8 @@ def _settled(query: Query, said: list[Label]) -> Query:
     """Tell a label that is asked about ("is it paved?") from one that narrows the roads."""
     if query.kind == "trace" and len(query.places) != 1:
         query = replace(query, kind="where", traced=False)
+    if query.kind == "dead_ends" and query.one_road:  # "is the longest road a dead end?"
+        return replace(query, labels=tuple(one for one in query.labels if one != DEAD_END))
     of_one = query.kind == "presence" and query.one_road
     for label in said:
         if of_one or len({other for other in said if other.family == label.family}) > 1:

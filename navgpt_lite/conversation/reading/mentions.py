@@ -22,7 +22,7 @@ RANK = re.compile(rf"\b({'|'.join([*COUNTS, *ORDINALS])}|[1-9]\d?)[ -](?=longest
 LANES = re.compile(rf"\b({'|'.join(COUNTS)}|\d)[ -]laned?s?\b")
 SIDE = re.compile(r"\b(?:(north|south|top|bottom)[ -]?)?(east|west|left|right)?\b")
 PLACE_MARK, VALUE_MARK = "@", "residential"  # what the tagger reads in their place
-SLIP_LETTERS, SLIP_LIKENESS = 6, 0.88  # a word this long, and this like a term, is that term
+SLIP_LETTERS, SLIP_LIKENESS = 4, 0.88  # a word this long, and this like a term, is that term
 
 
 class Mentions:
@@ -42,8 +42,8 @@ class Mentions:
             self.nth = ORDINALS.get(rank[1], 1)
             self.count = int(rank[1]) if rank[1].isdigit() else COUNTS.get(rank[1], 1)
         self.values = [("lanes", str(COUNTS.get(n, n))) for n in LANES.findall(text)]
-        text = LANES.sub(VALUE_MARK, RANK.sub("", text))
         plain = " ".join(map(self._mended, re.findall(r"[^\W_]+", text.replace("'m", ""))))
+        text = LANES.sub(VALUE_MARK, RANK.sub("", text))
         known = "|".join(map(re.escape, sorted(self._terms, key=len, reverse=True)))
         for phrase in re.findall(rf"\b({known})s?\b", plain):
             family, _, word = self._terms[phrase].partition("=")

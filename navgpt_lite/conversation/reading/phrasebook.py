@@ -5,6 +5,8 @@ import re
 from navgpt_lite.conversation.reading.mentions import PLACE_MARK
 from navgpt_lite.conversation.reading.vocabulary import Tags, listed, phrases, wordings
 
+ALIKE = {"{bare}": "{part}", "{surface}": "{class}", "{xy}": PLACE_MARK, "street": "road"}
+
 
 class Phrasebook:
     def __init__(self) -> None:
@@ -21,14 +23,14 @@ class Phrasebook:
         self._tags = {self._keywords(wording): tags for wording, tags in longest_first}
 
     def tags(self, text: str) -> Tags:
+        if as_listed := self._tags.get(self._keywords(text)):
+            return as_listed
         pattern = self._fill.sub(lambda match: self._fills[match[1]][0], text)
         if not (tags := self._tags.get(self._keywords(pattern))):
             return frozenset(["thing"])
         return tags.union(*(self._fills[phrase][1].split() for phrase in self._fill.findall(text)))
 
     def _keywords(self, text: str) -> tuple[str, ...]:
-        alike = {"{bare}": "{part}", "{surface}": "{class}", "{xy}": PLACE_MARK, "street": "road"}
-        words = set(re.findall(rf"[\w{{}}{PLACE_MARK}]+", text.lower())) - self._grammar
-        stems = (word.removesuffix("s") for word in words)
-        places = text.count(PLACE_MARK) + text.count("{xy}")
-        return (str(places), *sorted({alike.get(stem, stem) for stem in stems}))
+        words = re.findall(rf"[\w{{}}{PLACE_MARK}]+", text.lower())
+        stems = (word.removesuffix("s") for word in words if word not in self._grammar)
+        return tuple(ALIKE.get(stem, stem) for stem in stems)

@@ -56,14 +56,17 @@ class QuestionReader:
         if not re.search(r"[a-z@]", said.text):
             return frozenset(["thing"])
         tags = self.tagger.tags(said.text)
+        if re.search(r"\b(whole|entire|full) tile", said.text):
+            tags = tags - {"whole"} | {"tile"}
         # The tagger has not learned this model's own columns, such as `lit`.
         columns = set(said.of("of")) - {"class", "surface", "lanes"}
         return frozenset(["class"]) if columns and said.names_roads else tags
 
     def _other(self, tags: Tags, said: Mentions) -> str | None:
         """Return a line's kind if it is no query, or goes on from a line that was none."""
-        if own := tags.intersection(OTHERS):
-            return min(own)
+        if own := tags.intersection(OTHERS):  # "Does it have a kerb?" leaves "it" as it was
+            refers = re.search(r"\b(do|does) (it|they) have", said.text)
+            return (self._passed_on or "quality") if refers else min(own)
         if "follow" not in tags or said.names_roads or said.places:
             return None
         if self._passed_on == "thing":  # "Is there a river?" "How long is it?"

@@ -31,8 +31,9 @@ FLAGS = (
     "start", "onward", "back",
 )  # fmt: skip
 # A wrong exact answer is worse than a loose one, so a line in doubt is passed on.
-MOST_OTHER_PROB, LEAST_KIND_PROB = 0.35, 0.45
-SLIP_LIKENESS = 0.8
+MOST_OTHER_PROB, LEAST_KIND_PROB, LEAST_FLAG_LOGIT = 0.35, 0.6, 0.7
+HARMLESS = ("follow", "tile")  # a doubt about these seldom changes the query
+SLIP_LIKENESS, SWAP_LIKENESS = 0.8, 0.7
 
 
 class Tagger(nn.Module):
@@ -68,17 +69,22 @@ class Tagger(nn.Module):
     def tags(self, text: str) -> Tags:
         kinds, flags = (logits[0] for logits in self([re.sub(r"[a-z]{4,}", self._mended, text)]))
         probs = kinds.softmax(0)
-        if probs[: len(OTHERS)].sum() > MOST_OTHER_PROB or probs.max() < LEAST_KIND_PROB:
+        logits = dict(zip(FLAGS, flags.tolist(), strict=True))
+        if probs[: len(OTHERS)].sum() > MOST_OTHER_PROB:
             return frozenset([OTHERS[probs[: len(OTHERS)].argmax()]])
-        raised = (flag for flag, logit in zip(FLAGS, flags, strict=True) if logit > 0)
-        return frozenset([KINDS[probs.argmax()], *raised])
+        doubts = (abs(logits[flag]) < LEAST_FLAG_LOGIT for flag in FLAGS if flag not in HARMLESS)
+        if probs.max() < LEAST_KIND_PROB or any(doubts):
+            return frozenset(["quality"])
+        return frozenset([KINDS[probs.argmax()], *(flag for flag in FLAGS if logits[flag] > 0)])
 
     def _mended(self, found: re.Match[str]) -> str:
         """Take a word that neither the encoder nor the wordings have for a slip, if one is near."""
         word = found[0]
         if word in self._words or self.tokenizer.tokenize(word)[1:] in ([], ["##s"]):
             return word
-        return next(iter(difflib.get_close_matches(word, self._words, 1, SLIP_LIKENESS)), word)
+        near = difflib.get_close_matches(word, self._words, 9, SWAP_LIKENESS)
+        swapped = [other for other in near if sorted(other) == sorted(word)]
+        return [*swapped, *difflib.get_close_matches(word, near, 1, SLIP_LIKENESS), word][0]
 
     @cached_property
     def _words(self) -> set[str]:

@@ -22,7 +22,7 @@ from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.tile import Pixels
 
 ENCODER_BATCH = 8  # tiles; on a CPU, more at once are slower
-LORA_GAIN = 1 / 4  # of the usual scale, so that the encoder learns more slowly than the head
+LORA_GAIN = 1 / 2  # of the usual scale, so that the encoder learns more slowly than the head
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class Encoder(ABC):
         return self._network
 
     def attach_lora(self, rank: int, weights: bool = True) -> nn.Module:
-        """Give LoRA to the layers that lead to the features, and return the network."""
+        """Give the network LoRA, and return it."""
         self._is_tuned = weights
         network = self.network if weights else self.load(weights=False)
         plain = (name for name, layer in network.named_modules() if _takes_lora(layer))
-        attach_lora(network, rank, [name for name in plain if self._leads_to_features(name)])
+        attach_lora(network, rank, [name for name in plain if self._is_worth_tuning(name)])
         layer: Any
         for layer in network.modules():
             if hasattr(layer, "lora_A"):
@@ -130,11 +130,10 @@ class Encoder(ABC):
         identity = (self.pinned, stamps, self.layers, self.preprocessing)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
-    def _leads_to_features(self, module_name: str) -> bool:
-        layer = re.search(r"\b(?:layers?|resblocks)\.(\d+)\.", module_name)
-        return (
-            layer is not None and int(layer[1]) < max(self.layers) and "qformer" not in module_name
-        )
+    def _is_worth_tuning(self, module_name: str) -> bool:
+        """Choose the upper half of the layers that are read. No gradient goes further down."""
+        layer, depth = re.search(r"\b(?:layers?|resblocks)\.(\d+)\.", module_name), max(self.layers)
+        return bool(layer and depth // 2 <= int(layer[1]) < depth and "qformer" not in module_name)
 
     def _patches(self, states: Sequence[Tensor]) -> Tensor:
         """Join one (tiles, tokens, width) for each layer. Class tokens come first and are cut."""

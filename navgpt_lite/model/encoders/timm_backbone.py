@@ -75,8 +75,8 @@ class TimmEncoder(Encoder):
             self.config["architecture"], pretrained_cfg=self.config["pretrained_cfg"], **options
         )
 
-    def _leads_to_features(self, module_name: str) -> bool:
-        return True  # the others are pruned
+    def _is_worth_tuning(self, module_name: str) -> bool:
+        return True  # a backbone is shallow, and its unread stages are pruned
 
     def _encode(self, network: Any, pixels: Tensor, feature_names: Sequence[str]) -> Features:
         maps = network.forward_intermediates(

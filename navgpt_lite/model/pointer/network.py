@@ -49,7 +49,7 @@ DEAD_END_CONFIDENCE = 0.35
 SHORTCUT_CONFIDENCE = 0.5
 SHORTCUT_CELLS = 9.0  # a link is a shortcut if there is another way round that is shorter than this
 LOOP_CELLS = 10.0  # no real loop is shorter
-GAP_CELLS, GAP_COSINE, GAP_CONFIDENCE = 6.0, 0.5, 0.2  # what a dead end may reach across
+GAP_CELLS, GAP_COSINE, GAP_CONFIDENCE = 10.0, 0.5, 0.2  # what a dead end may reach across
 
 
 @dataclass(frozen=True)
