@@ -73,8 +73,12 @@ def run(args: argparse.Namespace) -> None:
             print(name + answer, flush=True)
 
     if faults := list(dict.fromkeys(mapping.faults)):
-        rest = ["Any other images are mapped, and the same command will not draw them again."]
-        raise UserError("\n  ".join(faults + rest * (len(images) > 1 and bool(args.out))))
+        if len(images) > 1 and args.out:
+            again = "remove the table, and run again" if jobs[0].is_table else "run again"
+            faults.append(
+                f"Any other images are mapped. Mend these, {again}: finished work is kept."
+            )
+        raise UserError("\n  ".join(faults))
     if presence_only and (args.out or args.merged):
         raise UserError(f"{args.out or args.merged} was not written: {NOTHING_DRAWN}")
 

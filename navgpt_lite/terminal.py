@@ -23,6 +23,10 @@ def _keep_as_text(record: logging.LogRecord) -> bool:
 log.addFilter(_keep_as_text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def progress_bar() -> progress.Progress:
     """Return a bar with a count and the time left. It is drawn only on a terminal."""
     return progress.Progress(

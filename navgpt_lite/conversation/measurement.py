@@ -10,7 +10,7 @@ import shapely
 from navgpt_lite.conversation import phrasing
 from navgpt_lite.conversation.answer import Answer
 from navgpt_lite.conversation.network import Network
-from navgpt_lite.conversation.phrasing import counted, listing
+from navgpt_lite.conversation.phrasing import listing
 from navgpt_lite.conversation.query import DEAD_END, Part, Place, Query
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, write_caption
 from navgpt_lite.roads.geometry import (
@@ -24,6 +24,7 @@ from navgpt_lite.roads.geometry import (
 from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.road import Line, Lines, Road, lines_of
 from navgpt_lite.roads.routing import components
+from navgpt_lite.terminal import counted
 
 QUARTERS = [Part((down, across)) for down in ("top", "bottom") for across in ("left", "right")]
 
@@ -42,7 +43,10 @@ def measure(query: Query, network: Network) -> Answer:
     else:
         told = found.nothing()
     told = Answer(told, found.lines if query.is_narrowed else []) if isinstance(told, str) else told
-    if query.unit not in (None, "px") and not network.view.scene.crs:
+    scene = network.view.scene
+    if query.unit not in (None, "px") and not (
+        scene.crs if query.unit == "lonlat" else scene.source_m
+    ):
         note = "The image is not georeferenced, so this is in pixels."
         return replace(told, text=f"{told.text.removesuffix('.')}. {note}")
     return told

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from navgpt_lite.conversation.legend import Legend
 from navgpt_lite.conversation.query import Label, Part, Place, Query
 from navgpt_lite.conversation.view import View
+from navgpt_lite.terminal import counted
 
 MOST_LISTED = 10
 ORDINALS = ("", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth")
@@ -12,10 +13,6 @@ HOW_TO_ROUTE = 'Give both ends, as in "from 10,20 to 200,180", or to /route as X
 NO_KNOWN_MAP = "There is no known map to compare with. Start chat with --known ROADS."
 NO_SCALE = "This image is not georeferenced, so its lengths are in pixels. Give one in px."
 MEASURED = ("axis", "end", "status")  # the families that need no training
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listing(items: Iterable[str], joint: str = ", ", most: int | None = MOST_LISTED) -> str:

@@ -103,15 +103,16 @@ class View:
         return "tile pixels" if self.is_tile else "pixels of the image file"
 
     def lengths(self, lines: Lines, unit: str | None = None) -> list[float]:
-        """Return lengths as `predict` measures them: metres on a map, and otherwise pixels."""
-        if unit == "px" and self.scene.crs:
+        """Return lengths as `predict` measures them, or in the pixels that the user reads."""
+        if (unit := self.unit(unit)) == "px":
             return list(map(length, self.to_own(lines)))
         own = RoadMap(self.scene, Prediction(list(map(Road, lines)))).lengths
-        return [value / METRES.get(self.unit(unit), 1) for value in own]
+        unit_m = 1 if self.scene.crs else self.scene.source_m or 1
+        return [value * unit_m / METRES[unit] for value in own]
 
     def unit(self, asked: str | None = None) -> str:
-        """Return the unit of length that was asked for, if the image has it."""
-        return "px" if not self.scene.crs else asked if asked in ("px", *METRES) else "m"
+        """Return the unit of length that was asked for, if the image has a scale."""
+        return "px" if not self.scene.source_m else asked if asked in ("px", *METRES) else "m"
 
     def compass(self) -> Points:
         """Return a step east and a step south, as rows. With no georeferencing, north is up."""
@@ -142,10 +143,8 @@ class View:
 
     def is_at_edge(self, point: Point) -> bool:
         """Whether the view or the imagery ends here, so that a road may go on unseen."""
-        (x, y), reach = map(round, point), round(self._edge_px)
-        if not shapely.box(*self.box).buffer(-reach).contains(shapely.Point(point)):
-            return True
-        return not self.scene.read(x - reach, y - reach, 2 * reach, 2 * reach)[1].all()
+        inside = shapely.box(*self.box).buffer(-round(self._edge_px)).contains(shapely.Point(point))
+        return not inside or self.scene.ends_near(point, self._edge_px)
 
     @property
     def _edge_px(self) -> float:

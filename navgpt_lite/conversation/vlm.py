@@ -87,7 +87,7 @@ class Vlm:
     def _loaded(self) -> tuple[Any, Any]:
         try:
             return _load(self.name)
-        except UserError as error:
+        except (UserError, ImportError) as error:  # some processors need a further package
             raise UserError(
                 f"that is nothing to measure on the roads, and the vision-language model (--vlm) "
                 f"cannot answer: {error}"

@@ -14,6 +14,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.geo.masks import RoadMask
 from navgpt_lite.geo.projection import LONLAT, reproject
 from navgpt_lite.geo.scene import Scene, open_scene
+from navgpt_lite.geo.sources.finding import OVERLAY_SUFFIX
 from navgpt_lite.metrics.centerline import TOLERANCE_M
 from navgpt_lite.road_files.noding import steps_like_degrees
 from navgpt_lite.road_files.reading import read_roads
@@ -26,7 +27,6 @@ from navgpt_lite.roads.tile import TileSpec
 MAX_MASK_PIXELS = 100_000_000
 MARGIN_M = 1.0  # around ground, so that a road which ends on its edge is not cut
 OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
-OVERLAY_SUFFIX = ".overlay.png"
 
 
 @dataclass(frozen=True)

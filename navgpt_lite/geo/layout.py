@@ -23,6 +23,10 @@ MAX_DISTORTION = 0.25
 AOI_STEP_DEGREES = 0.01
 
 
+class OutsideArea(UserError):
+    """The imagery lies wholly outside `--aoi`."""
+
+
 def lay_out(
     sources: Sequence[Source], pixel_m: float | None, aoi: shapely.Geometry | None
 ) -> tuple[Source, float | None, Grid, shapely.Geometry]:
@@ -98,8 +102,8 @@ def not_georeferenced(source: Source, consequence: str) -> UserError:
     )
 
 
-def outside_aoi(name: str, outline: shapely.Geometry) -> UserError:
-    return UserError(
+def outside_aoi(name: str, outline: shapely.Geometry) -> OutsideArea:
+    return OutsideArea(
         f"--aoi does not touch {name}, which spans {','.join(f'{n:.5f}' for n in outline.bounds)}. "
         "An area is WEST,SOUTH,EAST,NORTH, in longitude and latitude."
     )

@@ -87,6 +87,12 @@ class Scene:
         grid = Grid(self.transform, self.crs, self.grid.middle_x).scaled(factor, factor)
         return partial(composite, *self._stack(grid, self._whole(factor), factor))
 
+    def ends_near(self, point: tuple[float, float], reach_px: float) -> bool:
+        """Whether the imagery or the area ends this near, so that a road may go on unseen."""
+        (x, y), reach = map(round, point), max(1, round(reach_px))
+        inside = self.footprint.contains(shapely.box(x - reach, y - reach, x + reach, y + reach))
+        return not (inside and self.read(x - reach, y - reach, 2 * reach, 2 * reach)[1].all())
+
     def crop(self, left: int, top: int, right: int, bottom: int) -> Self:
         """Return a part that has its own (0, 0), and converts to the map and the file as before."""
         part = copy.copy(self)

@@ -28,6 +28,7 @@ ASIDE = 1.25
 AHEAD = 2
 MERGING = 6  # ahead, for an end that runs beside the road already, as a slip road does
 AHEAD_COSINE = 0.7
+UNTAGGED = ("", "no", "n", "f", "false", "none", "null", "0", "0.0")
 
 
 class KnownLines:
@@ -35,7 +36,7 @@ class KnownLines:
 
     def __init__(self, roads: Roads, reach_px: float) -> None:
         self.roads, self.reach_px = roads, reach_px
-        self.lines = lines_of(road for road in roads if not _is_tagged(road, "tunnel"))
+        self.lines = lines_of(road for road in roads if not is_tunnel(road))
         self._tree = shapely.STRtree(to_shapely(self.lines))
         self._level = shapely.STRtree(to_shapely(lines_of(filter(_is_level, roads))))
 
@@ -105,16 +106,20 @@ class KnownLines:
         return [road for road, part_px in found if part_px > length(road.line) / 2]
 
 
+def is_tunnel(road: Road) -> bool:
+    return _is_tagged(road, "tunnel")
+
+
 def _nearest_on(shapes: Shapes, points: Shapes) -> Points:
     return shapely.get_coordinates(shapely.shortest_line(shapes, points))[::2]
 
 
 def _is_tagged(road: Road, tag: str) -> bool:
     """Read a tag as OpenStreetMap and its Shapefile extracts write it."""
-    return str(road.attributes.get(tag, "")).lower() not in ("", "no", "f", "false", "0")
+    return str(road.attributes.get(tag, "")).lower() not in UNTAGGED
 
 
 def _is_level(road: Road) -> bool:
     """Say whether a road that crosses this one meets it."""
-    apart = _is_tagged(road, "bridge") or _is_tagged(road, "tunnel")
+    apart = _is_tagged(road, "bridge") or is_tunnel(road)
     return not apart and road.attributes.get("highway") != "motorway"

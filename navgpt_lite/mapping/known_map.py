@@ -34,7 +34,9 @@ class KnownMap:
         tables = [path for path in paths if path.suffix.lower() == ".csv"]
         files = [read_known(path, layer, near) for path in paths if path not in tables]
         self._tables = read_tables(tables)
-        self._pairing = RoadPairing(files, [Path(scene.name) for scene in scenes], parse_crs(crs))
+        self._pairing = RoadPairing(
+            files, [Path(one.name) for scene in scenes for one in scene.sources], parse_crs(crs)
+        )
         self._records: dict[RoadIndex, Roads] = {}
         self._record_of: dict[Road, Road] = {}
         self._elsewhere: UserError | None = None
@@ -42,8 +44,8 @@ class KnownMap:
 
     def on(self, scene: Scene) -> Roads:
         """Return the roads that touch a scene, whole, in its pixels."""
-        image, placed = Path(scene.name), []
-        if (rows := self._tables.get(pairing_key(image.stem))) is not None:
+        image, placed = Path(scene.name) if len(scene.sources) == 1 else None, []
+        if image and (rows := self._tables.get(pairing_key(image.stem))) is not None:
             self._is_used, placed = True, list(map(Road, in_scene(rows, scene)))
             self._record_of |= zip(placed, exported(scene, placed), strict=True)
             return placed
@@ -59,7 +61,7 @@ class KnownMap:
             # Ground with no road on it is still on the map, if roads lie all around.
             if roads or not file.roads or index.coverage(scene):
                 self._is_used = True
-            elif self._pairing.own(image):
+            elif image and self._pairing.own(image):
                 raise index.no_overlap(scene)
             else:
                 self._elsewhere = self._elsewhere or index.no_overlap(scene)

@@ -9,6 +9,7 @@ import shapely
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.area import Area, read_area
+from navgpt_lite.geo.layout import OutsideArea
 from navgpt_lite.geo.mosaic import open_mosaics
 from navgpt_lite.geo.pairing import Paths
 from navgpt_lite.geo.scene import Scene, open_scene
@@ -55,7 +56,7 @@ class Settings:
                 ) as scene:
                     scenes.append(scene)
             except UserError as error:
-                if faults is None:
+                if faults is None or isinstance(error, OutsideArea):
                     raise
                 faults.append(str(error))
                 continue

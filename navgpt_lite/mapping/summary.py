@@ -10,6 +10,7 @@ from navgpt_lite.geo.scene import Scene
 from navgpt_lite.road_files.writing import road_length
 from navgpt_lite.roads.geometry import Segments, to_segments, to_shapely
 from navgpt_lite.roads.road import Lines, Roads, lines_of
+from navgpt_lite.terminal import counted
 
 TOUCHING_PX = 1e-3
 
@@ -33,14 +34,14 @@ class Summary:
         if not self.scene.crs and self.scene.source_m:
             extent += f" ({self.total * self.scene.source_m / 1000:,.2f} km)"
         if self.known is None:
-            networks = f", in {_counted(_networks(links), 'network')}" if len(links) else ""
-            return f"{_counted(len(links), 'road')}, {extent}{networks}"
+            networks = f", in {counted(_networks(links), 'network')}" if len(links) else ""
+            return f"{counted(len(links), 'road')}, {extent}{networks}"
         known = lines_of(self.known)
         before = to_segments(known)[0]
         after = np.concatenate([before, links, _junctions(links.reshape(-1, 2), known)])
         return (
-            f"{_counted(len(links), 'new road')}, {extent}; with the known roads, "
-            f"{_counted(_networks(after), 'separate network')} ({_networks(before):,} before)"
+            f"{counted(len(links), 'new road')}, {extent}; with the known roads, "
+            f"{counted(_networks(after), 'separate network')} ({_networks(before):,} before)"
         )
 
 
@@ -55,7 +56,3 @@ def _networks(links: Segments) -> int:
     nodes, numbers = np.unique(links[..., 0] + 1j * links[..., 1], return_inverse=True)
     graph = coo_array((np.ones(len(links)), numbers.reshape(-1, 2).T), (len(nodes), len(nodes)))
     return int(connected_components(graph, directed=False)[0])
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

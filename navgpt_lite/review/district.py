@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
@@ -30,7 +31,8 @@ class District:
         self.ids = store.proposals(key)
         self.version = 0  # counts the changes
         self._known = mapper.lines_with([])
-        self._flags = Flags([], self._known, self.scene.footprint)
+        self._at_edge = cache(partial(self.scene.ends_near, reach_px=self._known.reach_px))
+        self._flags = Flags([], self._known, self._at_edge)
 
     def having(self, *verdicts: Verdict) -> list[Proposal]:
         """Return proposals, the most confident first."""
@@ -43,7 +45,7 @@ class District:
     def flags(self) -> Flags:
         lines = lines_of(self.standing())
         if set(map(id, lines)) != set(map(id, self._flags.lines)):
-            self._flags = Flags(lines, self._known, self.scene.footprint)
+            self._flags = Flags(lines, self._known, self._at_edge)
         return self._flags
 
     def nearest(self, place: Point, reach_px: float) -> Proposal | None:
@@ -101,7 +103,7 @@ class District:
         return self._become([proposal, *others], moved, [place])
 
     def add(self, roads: Roads) -> Change:
-        """Accept traced roads, which already end on the others."""
+        """Accept roads that already end on the others."""
         added = [Proposal(**vars(road), verdict="accepted") for road in roads]
         return self._become(list(self.ids), [*added, *self.ids], degrees(lines_of(roads)))
 

@@ -1,6 +1,7 @@
 """What would spoil a route: ends that stop short of a road, and roads that lead nowhere."""
 
-import numpy as np
+from collections.abc import Callable
+
 import shapely
 
 from navgpt_lite.mapping.known_lines import KnownLines
@@ -16,17 +17,16 @@ GAP_REACHES = 3
 class Flags:
     """Of `lines`, beside the known roads. Where the imagery ends, a road may go on unseen."""
 
-    def __init__(self, lines: Lines, known: KnownLines, ground: shapely.Geometry) -> None:
+    def __init__(self, lines: Lines, known: KnownLines, at_edge: Callable[[Point], bool]) -> None:
         self.lines, degree = lines, degrees(lines)
-        nodes = list(degree)
-        inland = shapely.contains(ground.buffer(-known.reach_px), as_shapes(nodes))
-        exits = known.touching(nodes) | {nodes[number] for number in np.flatnonzero(~inland)}
-        networks = components(lines)
+        joined, networks = known.touching(degree), components(lines)
         if not known.lines and networks:  # the largest then stands for the map
-            exits |= set(degrees(max(networks, key=lambda own: sum(map(length, own)))))
-        islands = (own for own in networks if exits.isdisjoint(degrees(own)))
-        self._stranded = {node for own in islands for node in degrees(own)}
-        loose = {node for node in nodes if degree[node] == 1} - known.touching(nodes)
+            networks = sorted(networks, key=lambda own: sum(map(length, own)))[:-1]
+        self._stranded: set[Point] = set()
+        for nodes in map(degrees, networks):
+            if joined.isdisjoint(nodes) and not any(at_edge(n) for n in nodes if degree[n] == 1):
+                self._stranded.update(nodes)
+        loose = {node for node in degree if degree[node] == 1} - joined
         self.gaps = _gaps(lines, loose, known)
 
     def is_island(self, line: Line) -> bool:

@@ -17,7 +17,7 @@ from navgpt_lite.review.proposal import Change, Proposal, Verdict
 from navgpt_lite.review.review import Review
 from navgpt_lite.roads.geometry import Point, from_shapely
 from navgpt_lite.roads.prediction import Prediction
-from navgpt_lite.roads.road import Lines, Roads, Value, lines_of
+from navgpt_lite.roads.road import Lines, Value, lines_of
 
 HIGHWAYS = (
     *("motorway", "trunk", "primary", "secondary", "tertiary"),
@@ -145,16 +145,17 @@ class Page:
     async def _click(self, place: Point) -> None:
         if self.view.is_drawing:
             return
-        if near := self.district.nearest(place, self.view.click_px):
-            self.selected = near
-            return self._refresh()
-
-        def trace(others: Lines) -> Roads:
-            with self.review.drawing:
-                return self.district.mapper.trace(place, others)
-
-        if roads := await asyncio.to_thread(trace, lines_of(self.district.standing())):
-            return self._edit(self.district.add, roads)
+        async with self.review.tracing:  # a second click then finds the first one's road
+            if near := self.district.nearest(place, self.view.click_px):
+                self.selected = near
+                return self._refresh()
+            others = lines_of(self.district.standing())
+            try:
+                roads = await asyncio.to_thread(self.district.mapper.trace, place, others)
+            except UserError as error:
+                return ui.notify(str(error), type="warning")
+            if roads:
+                return self._edit(self.district.add, roads)
         ui.notify("The model finds no new road there. The line tool draws one by hand.")
 
     def _label(self, name: str, value: Value | None) -> None:

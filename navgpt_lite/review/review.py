@@ -3,6 +3,7 @@
 Beside the output is a folder, OUT.review, with the decisions and with labels for `build`.
 """
 
+import asyncio
 import filecmp
 import hashlib
 import shlex
@@ -20,6 +21,8 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
 from navgpt_lite.geo.scene import Scene
 from navgpt_lite.geo.sources.finding import find_images, is_url
+from navgpt_lite.mapping.batch.job import REVIEW_SUFFIX
+from navgpt_lite.mapping.known_lines import is_tunnel
 from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, RoadMap, exported
 from navgpt_lite.mapping.settings import Settings
@@ -43,16 +46,15 @@ class Review:
     """As a context, it keeps others off its folder, and writes its files on leaving."""
 
     def __init__(self, images: list[str], out: Path, settings: Settings) -> None:
-        self.out, self.folder = out, out.with_name(f"{out.name}.review")
+        self.out, self.folder = out, out.with_name(out.name + REVIEW_SUFFIX)
         self.districts: list[District] = []
-        self.drawing = threading.Lock()  # the model draws for one tab at a time
+        self.tracing = asyncio.Lock()  # the model traces for one click at a time
         self._given, self._images, self._settings = images, find_images(images), settings
         self._records: Roads = []
         self._written, self._writing = 0, threading.Lock()
         if out.resolve() in {path.resolve() for path in settings.known}:
             raise UserError(f"{out} is the known map, which is never changed. Use another name.")
-        if not self._is_our_table():
-            check_output(out)
+        self._check_output()
 
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -121,24 +123,25 @@ class Review:
         """Write the output and the labels. Decisions may go on in another thread meanwhile."""
         mappers, accepted = [one.mapper for one in self.districts], [own for own, _ in snapshot]
         with self._writing:
+            roads, lonlat = _placed(mappers, accepted), mappers[0].scene.crs is not None
+            visible = [road for road in self._records if not is_tunnel(road)]
+            write_roads(self.folder / LABELS, roads, lonlat=lonlat, known=visible, merged=True)
+            ground = [_placed_area(m.scene, a) for m, (_, a) in zip(mappers, snapshot, strict=True)]
+            with replacing(self.folder / GROUND) as draft:
+                draft.write_text(shapely.to_geojson(shapely.union_all(ground).buffer(0)))
+            self._check_output()
             if self.out.suffix.lower() == ".csv":
                 self._write_table(mappers, accepted)
             else:
                 self._write_output(self.out, mappers, accepted, self._records)
-            roads, lonlat = _placed(mappers, accepted), mappers[0].scene.crs is not None
-            write_roads(
-                self.folder / LABELS, roads, lonlat=lonlat, known=self._records, merged=True
-            )
-            ground = [_placed_area(m.scene, a) for m, (_, a) in zip(mappers, snapshot, strict=True)]
-            with replacing(self.folder / GROUND) as draft:
-                draft.write_text(shapely.to_geojson(shapely.union_all(ground).buffer(0)))
             self._written = version
 
     def farewell(self, model: str) -> str:
         """Say how far the review has come, and how to learn from it."""
         accepted = [road for one in self.districts for road in one.having("accepted")]
         left = sum(len(one.having("open")) for one in self.districts)
-        text = f"{len(accepted):,} accepted, in {self.out}. {left:,} left to decide."
+        where = f", in {self.out}" if accepted else ""
+        text = f"{len(accepted):,} accepted{where}. {left:,} left to decide."
         if not (accepted or self._records) or not any(area.area for _, area in self.snapshot()):
             return text
         scene, data = self.districts[0].scene, self.folder / "tiles"
@@ -161,8 +164,8 @@ class Review:
             "cpu",
             f"data.path={data}",
             f"model.start_from={model}",
-            "output=runs/tuned",
         ]
+        train += ["output=runs/tuned", "train.max_minutes=1"]
         commands = (
             f"  navgpt-lite {shlex.join(words)}" for words in ([*build, "--complete"], train)
         )
@@ -180,11 +183,21 @@ class Review:
 
     def _write_table(self, mappers: list[Mapper], accepted: list[Roads]) -> None:
         """A CSV has no room for a signature, so a copy shows that nobody has edited it."""
-        if not self._is_our_table():
-            check_output(self.out)
         with replacing(self.out) as draft:
             self._write_output(draft, mappers, accepted, [])
             shutil.copy(draft, self.folder / self.out.name)
+
+    def _check_output(self) -> None:
+        try:
+            if not self._is_our_table():
+                check_output(self.out)
+        except UserError:
+            if not (self.out.exists() and (self.folder / DECISIONS).exists()):
+                raise
+            raise UserError(
+                f"{self.out} has been edited elsewhere, so it is not replaced. Rename it: it will "
+                f"be written again from your decisions, which are in {self.folder}."
+            ) from None
 
     def _is_our_table(self) -> bool:
         copy = self.folder / self.out.name

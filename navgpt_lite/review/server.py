@@ -51,7 +51,11 @@ def serve(review: Review, listening: socket.socket) -> None:
         if not (0 <= min(x, y) <= max(x, y) * TILE_PX < max(scene.width, scene.height) * 2.0**zoom):
             raise HTTPException(404)
         box = x * TILE_PX, y * TILE_PX, (x + 1) * TILE_PX, (y + 1) * TILE_PX
-        pixels, ground = reader(district, zoom)(box, [])
+        try:
+            pixels, ground = reader(district, zoom)(box, [])
+        except UserError as error:  # a service has stopped answering
+            faults[:] = [str(error)]
+            raise HTTPException(502) from None
         picture = io.BytesIO()
         shown = np.where(ground[..., None], pixels, BACKGROUND)
         Image.fromarray(shown).save(picture, "JPEG", quality=92, subsampling=0)

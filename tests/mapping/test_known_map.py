@@ -126,3 +126,18 @@ def test_python_finds_and_merges_the_same(tmp_path):
     found.save(tmp_path / "all.geojson", merged=True)
     statuses = [row["properties"]["status"] for row in features(tmp_path / "all.geojson")]
     assert len(found.roads) == 2 and sorted(statuses) == ["known", "new", "new", "unseen"]
+
+
+def test_a_mosaic_uses_every_images_known_file_and_an_area_may_miss_some_images(predict):
+    road = np.array([(0.0, 100), (200, 100)])
+    for number in range(3):
+        Path("im").mkdir(exist_ok=True)
+        write_geotiff(f"im/{number}.tif", paint([road], 200, 200), left=200 * number)
+        line = in_lonlat(np.add(road, (200 * number, 0)))
+        write_features(f"kn/{number}.geojson", [line], [{"tunnel": "N"}])
+    for _ in range(2):  # the second time, the folder holds an overlay too
+        printed = predict("im", "--known", "kn", "--out", "im/new.geojson")[1]
+        assert printed.startswith("0.tif and 2 more: 0 new roads")
+    area = ",".join(map(str, in_lonlat(np.array([(20, 150), (150, 50)])).ravel()))
+    assert predict("im", "--aoi", area, "--out", "maps/")[0] == 0
+    assert [path.name for path in Path("maps").glob("*.geojson")] == ["0.geojson"]

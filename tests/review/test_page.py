@@ -100,7 +100,7 @@ def test_keys_decide_and_undo_and_a_killed_server_loses_nothing(open_tab):
 def test_the_mouse_traces_a_missed_road_moves_a_vertex_and_draws_a_line(open_tab):
     with serving(*REVIEW) as (_, address):
         tab = open_tab(address)
-        tab.mouse.click(*tab.evaluate(ON_SCREEN, (300, 150)))
+        tab.mouse.dblclick(*tab.evaluate(ON_SCREEN, (300, 150)))
         wait_for(has_vertex((300.5, 190), within=1))
 
         tab.mouse.move(*tab.evaluate(ON_SCREEN, (300.5, 112)))

@@ -14,6 +14,7 @@ from reviewing import MAIN, PIXELS, Forgetful
 from navgpt_lite.cli import main
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.errors import UserError
+from navgpt_lite.mapping.batch.job import plan
 from navgpt_lite.mapping.settings import Settings
 from navgpt_lite.review.review import Review
 from navgpt_lite.roads.geometry import degrees, length
@@ -83,6 +84,8 @@ def test_any_format_is_written_again_until_someone_edits_it(out):
     Path(out).write_bytes(Path(out).read_bytes() + b"\n")
     with pytest.raises(UserError, match="has been edited"), reviewing("town.tif", out=out):
         pass
+    with pytest.raises(UserError, match="that a review accepted"):
+        plan(["town.tif"], out, None, [])
 
 
 def test_images_that_lie_apart_are_districts_of_one_output():

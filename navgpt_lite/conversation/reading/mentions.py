@@ -32,7 +32,7 @@ class Mentions:
         """`own` are the terms that only this model's attributes add."""
         text = unicodedata.normalize("NFKC", line).lower().replace(PLACE_MARK, " at ")
         text = text.replace("\u2019", "'").replace("\u2212", "-")
-        text = re.sub(r"(?<=\d),(?=\d{3} ?(m|ft|feet|met\w+)\b)", "", text)
+        text = re.sub(r"(?<=\d),(?=\d{3} ?(k?m|mi|ft|feet|px|pixels|met\w+)\b)", "", text)
         self._terms = {**terms, **own}
         self.bounds: list[Bound] = []
         self.places = [_place(match) for match in PLACE.finditer(text)]

@@ -22,6 +22,7 @@ from navgpt_lite.roads.tile import TileSpec
 ImageSource = str | Path | Image.Image | NDArray
 
 DEFAULT_RESOLUTION_M = 1
+OVERLAY_SUFFIX = ".overlay.png"
 
 
 def find_images(paths: Paths) -> list[Path | str]:
@@ -33,7 +34,10 @@ def find_images(paths: Paths) -> list[Path | str]:
         elif is_tile_folder(given):
             found[Path(given).expanduser().resolve()] = Path(given).expanduser()
         else:
-            found |= {file.resolve(): file for file in find_files(given, RASTER_SUFFIXES)}
+            files = find_files(given, RASTER_SUFFIXES)
+            # A folder of images may hold the overlays of an earlier run.
+            files = [file for file in files if not file.name.endswith(OVERLAY_SUFFIX)] or files
+            found |= {file.resolve(): file for file in files}
     return list(found.values())
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.pairing import listed
-from navgpt_lite.geo.sources.finding import find_images, image_name
+from navgpt_lite.geo.sources.finding import OVERLAY_SUFFIX, find_images, image_name
 from navgpt_lite.road_files.writing import PICTURE_SUFFIXES, check_output
 
-OVERLAY_SUFFIX = ".overlay.png"
+REVIEW_SUFFIX = ".review"  # of the folder beside an output that a person has checked
 KEPT_FOLDER = ".navgpt-lite-chunks"
 
 
@@ -47,8 +47,6 @@ class Job:
 def plan(paths: list[str], out: str | None, merged: str | None, known: list[Path]) -> list[Job]:
     """Return what to write, having checked that nothing would be lost."""
     images = find_images(paths)
-    # A folder of images may hold the overlays of an earlier run.
-    images = [image for image in images if not image_name(image).endswith(OVERLAY_SUFFIX)] or images
     if merged and not known:
         raise UserError("--merged joins the new roads to a map. Name that map with --known.")
     target, is_folder = _target(out or merged)
@@ -101,6 +99,8 @@ def _check(jobs: list[Job], known: list[Path]) -> None:
     for path in dict.fromkeys(path for job in jobs for path in job.outputs):
         if path.resolve() in inputs:
             raise UserError(f"{path} is the known map, which is never changed. Use another name.")
+        if path.with_name(path.name + REVIEW_SUFFIX).exists():
+            raise UserError(f"{path} holds the roads that a review accepted. Use another name.")
         nearest = next(folder for folder in path.absolute().parents if folder.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise UserError(f"{nearest} is not a folder that you can write in. Choose another.")

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.geo.layout import OutsideArea
 from navgpt_lite.geo.scene import Scene
 from navgpt_lite.mapping.batch.chunk_queue import ChunkQueue, Order
 from navgpt_lite.mapping.batch.job import Job
@@ -36,10 +37,7 @@ class Run:
         self.faults: list[str] = []
         self._answers: list[tuple[Scene, str]] = []
         self._table: list[tuple[str, Size, Lines]] = []
-        scenes = [settings.scenes(job.images, workers.tile, self.faults) for job in jobs]
-        for job, own in zip(jobs, scenes, strict=True):
-            for path in filter(None, job.overlays(len(own))):
-                check_output(path)
+        scenes = self._open(settings)
         self._known = settings.known_map(list(chain(*scenes)), any(job.merged for job in jobs))
         self._orders: list[list[Order]] = [[] for _ in jobs]
         for job, own, orders in zip(jobs, scenes, self._orders, strict=True):
@@ -69,6 +67,24 @@ class Run:
             yield
         except UserError as error:
             self.faults.append(str(error))
+
+    def _open(self, settings: Settings) -> list[list[Scene]]:
+        """Return each job's scenes. One that lies outside the area has none."""
+        scenes: list[list[Scene]] = []
+        outside = []
+        for job in self.jobs:
+            try:
+                scenes.append(settings.scenes(job.images, self.workers.tile, self.faults))
+            except OutsideArea as error:
+                scenes.append([])
+                outside.append(error)
+            for path in filter(None, job.overlays(len(scenes[-1]))):
+                check_output(path)
+        if len(outside) == len(self.jobs):
+            raise outside[0]
+        if outside:
+            log.info(f"Left out {len(outside):,} image(s) outside --aoi.")
+        return scenes
 
     def _order(self, job: Job, scene: Scene) -> Order:
         if not (job.outputs or is_tile(scene) or self.workers.task == "presence"):
@@ -127,8 +143,9 @@ class Run:
         if picture and overlay:
             picture.save(overlay)
             log.info(f"Wrote {overlay}")
+        has_caption = is_tile(scene) and not (job.outputs and self._known)
         self._answers.append(
-            (scene, write_caption(Prediction(held)) if is_tile(scene) else str(summary))
+            (scene, write_caption(Prediction(held)) if has_caption else str(summary))
         )
 
     def _drawings(self, order: Order) -> Iterator[tuple[Window, Drawing]]:
