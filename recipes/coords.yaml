@@ -13,7 +13,7 @@ model:
 train:
   epochs: 3
   batch_size: 12
-  learning_rate: 3e-5
+  learning_rate: 1e-3
   warmup_steps: 200
   decay: cosine
   decay_to: 0.33

@@ -13,8 +13,8 @@ model:
 train:
   epochs: 3
   batch_size: 12
-  learning_rate: 3e-5
-  warmup_steps: 200
+  learning_rate: 3e-3
+  warmup_steps: 50
   decay: cosine
   decay_to: 0.33
   weight_decay: 0.05

@@ -55,6 +55,7 @@ def draw(
             known[image],
             ProbMap(road),
             None if overpasses is None else ProbMap(overpasses[image]),
+            started=prompts[image].start is not None,
         ).prediction(head.labels, cell_px, head.size_px if is_tile else None)
         for image, road in enumerate(cells.road.sigmoid().cpu().numpy())
     ]

@@ -44,8 +44,8 @@ JUNCTION_CELLS = 1.0  # junctions nearer than this are one
 SMOOTH_CELLS = 0.1
 PIECE_CELLS = 0.7
 # The confidence that a road needs. A gap costs routes more than a wrong link, so links need least.
-LINK_CONFIDENCE = 0.2
-DEAD_END_CONFIDENCE = 0.35
+LINK_CONFIDENCE = 0.25
+DEAD_END_CONFIDENCE = 0.4
 SHORTCUT_CONFIDENCE = 0.5
 SHORTCUT_CELLS = 9.0  # a link is a shortcut if there is another way round that is shorter than this
 LOOP_CELLS = 10.0  # no real loop is shorter
@@ -60,6 +60,9 @@ class ProbMap:
 
     def at(self, points: NDArray[np.float64]) -> NDArray[np.float32]:
         return map_coordinates(self.probs, points.T[::-1] - 0.5, order=1, mode="nearest")
+
+    def with_odds(self, factor: float) -> "ProbMap":
+        return ProbMap(factor * self.probs / (1 + (factor - 1) * self.probs))
 
     def along(self, lines: Lines) -> NDArray[np.float64]:
         """Return the mean along each line."""

@@ -17,6 +17,8 @@ from navgpt_lite.roads.road import Lines, Road, Roads, lines_of
 
 SHORTEST_CLASS_CELLS = 12.0  # a shorter change of an attribute is flicker
 DECIMALS = 3  # of a pixel
+# A prompt changes the odds of a road. Most true roads are known, while false ones are as many.
+KNOWN_ODDS, START_ODDS = 0.4, 3.0
 OFFSET_CELLS = 1  # a known line is seen if a road lies this near
 
 
@@ -26,11 +28,15 @@ class Sketch:
     known: Lines
     road: ProbMap
     overpass: ProbMap | None
+    started: bool  # the user has pointed at a road
 
     def prediction(self, labels: LabelSpec, cell_px: float, tile_px: int | None) -> Prediction:
         """A single tile, of `tile_px`, gets its roads in the form that a caption holds."""
         strokes = [np.array(stroke) for pen in self.pens for stroke in pen.strokes if stroke[1:]]
-        lines = to_network(strokes, self.road, self.known)
+        likely = self.road.with_odds(
+            START_ODDS if self.started else KNOWN_ODDS if self.known else 1
+        )
+        lines = to_network(strokes, likely, self.known)
         if self.overpass is not None:
             lines = cut_at_level_crossings(
                 part_overpasses(lines, self.overpass), self.known, self.overpass
@@ -47,9 +53,7 @@ class Sketch:
                 road.attributes,
                 road.attribute_confidence,
             )
-            for road, confidence in zip(
-                roads, self.road.along(lines_of(roads)).tolist(), strict=True
-            )
+            for road, confidence in zip(roads, likely.along(lines_of(roads)).tolist(), strict=True)
         ]
         complete = all(pen.finished for pen in self.pens)
         return Prediction(roads, complete=complete, seen=self._seen(cell_px))
