@@ -1,7 +1,7 @@
 # navgpt-lite train recipes/presence.yaml data.path=DIR
 #
 # The paper's first experiment: the stack of coords.yaml, taught only to answer
-# "Found a road" or "No roads found".
+# "Found a road" or "No roads found". It cannot map.
 output: runs/presence
 model:
   encoder: Salesforce/blip2-itm-vit-g

@@ -1,7 +1,7 @@
 """Time training, decoding and building, side by side with their rivals.
 
-On a CPU the models are those of recipes/cpu.yaml. On CUDA they are those of recipes/pointer.yaml
-at their true size with random weights, which needs no network and 20 GB of disk.
+On a CPU the models are those of recipes/cpu.yaml, with the encoder frozen. On CUDA they are those
+of recipes/pointer.yaml at true size with random weights, which needs no network and 20 GB of disk.
 
     python tools/benchmark.py [train] [decode] [build] [key=value ...] [--json]
 """

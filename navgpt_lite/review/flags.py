@@ -27,7 +27,9 @@ class Flags:
             if joined.isdisjoint(nodes) and not any(at_edge(n) for n in nodes if degree[n] == 1):
                 self._stranded.update(nodes)
         loose = {node for node in degree if degree[node] == 1} - joined
-        self.gaps = _gaps(lines, loose, known)
+        self.gaps = {
+            end: gap for end, gap in _gaps(lines, loose, known).items() if not at_edge(end)
+        }
 
     def is_island(self, line: Line) -> bool:
         return ends(line)[0] in self._stranded

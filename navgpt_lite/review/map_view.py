@@ -46,6 +46,7 @@ class MapView:
             options={
                 "minZoom": ZOOMS[0],
                 "maxZoom": ZOOMS[-1],
+                "zoomSnap": 0.5,
                 "preferCanvas": True,
                 "attributionControl": False,
                 "doubleClickZoom": False,
@@ -65,7 +66,9 @@ class MapView:
         options = {
             "bounds": _latlngs(whole),
             "minZoom": ZOOMS[0],
-            "maxNativeZoom": min(ZOOMS[-1], math.ceil(math.log2(finest))),
+            "maxNativeZoom": min(
+                ZOOMS[-1], math.ceil(math.log2(finest)) + 2
+            ),  # so that no seam shows
         }
         ui.run_javascript(f"getElement({self.map.id}).map.options.crs = L.CRS.Simple; null")
         self.map.run_map_method("setView", [0, 0], 0, {"animate": False})

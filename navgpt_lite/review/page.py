@@ -133,8 +133,7 @@ class Page:
 
     def _start(self) -> None:
         self.view.start()
-        self.selected = next(iter(self.queue()), None)
-        self._refresh()
+        self.step(0)
 
     def _press(self, event: KeyEventArguments) -> None:
         held = event.modifiers
@@ -203,7 +202,8 @@ class Page:
         layers["known", 0], layers["gap", 0] = self._known, list(flags.gaps.values())
         layers["finished ground", 0] = from_shapely(shapely.boundary(district.reviewed_ground()))
         layers["selected", 0] = [selected.line] if selected else []
-        self.view.show(*({}, None) if self.is_hidden else (layers, selected and selected.line))
+        handles = selected.line if selected and not self.is_hidden else None
+        self.view.show({} if self.is_hidden else layers, handles)
 
         verdicts = [one.verdict for one in district.ids]
         self.counts.text = (

@@ -5,6 +5,7 @@ import io
 import re
 import signal
 import socket
+import warnings
 from contextlib import suppress
 from functools import cache, partial
 
@@ -80,6 +81,7 @@ def serve(review: Review, listening: socket.socket) -> None:
     config = uvicorn.Config(
         partial(_guarded, site), interface="asgi3", log_level="warning", timeout_graceful_shutdown=1
     )
+    warnings.filterwarnings("ignore", module="nicegui")  # it touches torch's deprecated names
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listening])

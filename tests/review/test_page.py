@@ -15,6 +15,8 @@ from reviewing import MAIN, PIXELS, serving
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "msedge")
 IMAGE = "<img src=x onerror=alert(1)>.tif"
 REVIEW = "Forgetful", IMAGE, "--known", "known.geojson", "--out", "new.geojson"
+SHOW_ALL = """void getElement(document.querySelector(".nicegui-leaflet")).map
+    .setView([-190, 190], 0.5, {animate: false})"""
 ON_SCREEN = """([x, y]) => {
     const box = document.querySelector(".nicegui-leaflet"), map = getElement(box).map;
     const at = map.latLngToContainerPoint([-y, x]), corner = box.getBoundingClientRect();
@@ -100,6 +102,7 @@ def test_keys_decide_and_undo_and_a_killed_server_loses_nothing(open_tab):
 def test_the_mouse_traces_a_missed_road_moves_a_vertex_and_draws_a_line(open_tab):
     with serving(*REVIEW) as (_, address):
         tab = open_tab(address)
+        tab.evaluate(SHOW_ALL)
         tab.mouse.dblclick(*tab.evaluate(ON_SCREEN, (300, 150)))
         wait_for(has_vertex((300.5, 190), within=1))
 

@@ -102,7 +102,8 @@ def _carried_over(kind: Kind, tags: Tags, said: Mentions, part: Part | None, las
 
 def _route_ends(tags: Tags, said: Mentions, last: Query) -> tuple[Place | Part, ...]:
     """Return the ends that the line gives, and for the others those of the last query."""
-    ends = [*said.places] if len(said.places) > 1 else [*said.places, *said.sides]
+    ends: list[Place | Part] = [*said.places]
+    ends += said.sides if len(ends) < 2 else []
     if len(ends) != 1:
         return tuple(ends or last.places)[:: -1 if "back" in tags else 1]
     if "start" in tags:

@@ -118,7 +118,7 @@ def _read_ways(path: Path, keys: list[str], near: Box | None) -> list[OsmRoad]:
         if is_near or len(outside) < (0 if inside else SAMPLE_FEATURES):
             nodes = list(way.nodes)
             line = np.array([(n.lon, n.lat) if n.location.valid() else NOWHERE for n in nodes])
-            record = {
+            record: dict[str, Any] = {
                 "version": way.version,
                 "tags": dict(way.tags),
                 "node_ids": tuple(n.ref for n in nodes),
