@@ -17,7 +17,7 @@ ValueRange = tuple[float, float]
 MAX_PLAIN_BANDS = 4  # beyond this, colour tags are a writer's default and cannot be trusted
 RANGE_PERCENTILES = (0.5, 99.5)
 FAR_SPANS = 8  # a value this many ranges beyond the range is not a measurement
-HIGHEST_NEGATIVE_FILL = -999
+HIGHEST_NEGATIVE_FILL = -999.0
 MIN_SHARE_IN_RANGE = 0.5
 MIN_SHARE_OF_RANGE = 1 / 8
 
@@ -76,8 +76,8 @@ def fitting_range(wanted: ValueRange | None, values: NDArray[np.float64]) -> Val
 
 def to_bytes(patch: Patch, value_range: ValueRange | None) -> Patch:
     """Stretch deep imagery to bytes. Only what may be fill becomes plain black or white."""
-    values, (low, high) = patch.values, value_range or (0, 255)
-    first = values[..., 0]
+    values, (low, high) = patch.values, value_range or (0.0, 255.0)
+    first = values[..., 0].astype(np.float64)
     flat = reduce(np.logical_and, np.moveaxis(values == values[..., :1], -1, 0))
     far = (first < min(low, HIGHEST_NEGATIVE_FILL + 1)) | (first > high + FAR_SPANS * (high - low))
     present = patch.present & ~(flat & far)
