@@ -62,9 +62,9 @@ class Mapper:
         self.unseen: Roads = []  # known roads that the last network's imagery did not show
         self._lines, self._overpasses = self._indexed(known or []), drawer.labels.overpasses
         self._drawn: dict[Window, Drawing] = {}
-        # A chunk is as many of the model's windows as make one batch.
+        # A chunk is one large window or, of a model that draws single tiles, one batch of them.
         grid, side = drawer.windows, math.isqrt(drawer.tile.batch_tiles)
-        strides = grid.most_strides * max(1, side // grid.most_strides)
+        strides = grid.most_strides if grid.most_strides > 1 else side
         context = grid.overlap_px // 2 if scene.aoi else 0  # imagery goes on beyond an area
         self._extent = -context, -context, scene.width + context, scene.height + context
         self.windows = [Window.whole((0, 0, scene.width, scene.height))]

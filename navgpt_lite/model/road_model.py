@@ -29,7 +29,7 @@ from navgpt_lite.roads.tile import Pixels, TileSpec
 from navgpt_lite.roads.window_grid import WindowGrid
 
 DECODING_SHARE = 1 / 3  # of the free memory, for the keys and values of the answers in hand
-WINDOW_PX, WINDOW_TILES = 2400, 11  # the pointer's largest window is about the smaller of these
+WINDOW_PX, WINDOW_TILES = 1600, 8  # the pointer's largest window is about the smaller of these
 
 
 class RoadModel(nn.Module):

@@ -160,8 +160,8 @@ def test_the_memory_estimate_covers_what_a_pass_keeps_without_doubling_it(tiny):
     examples = [model.example(sample_of([]), None)] * 32
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         model({"queries": torch.zeros(32, 32, 32)}, examples)
-    answers = np.array([examples[0].tokens])
-    empty, full = (fit_memory(model, 2**40, answers, tiles).peak_bytes for tiles in (1, 33))
+    tokens = 32 * (model.head.prefix_tokens + examples[0].tokens)
+    empty, full = (fit_memory(model, 2**40, np.array([n]), 1).peak_bytes for n in (0, tokens))
     assert 1 <= (full - empty) / sum(kept.values()) < 2
 
 

@@ -173,7 +173,7 @@ def test_a_second_process_is_refused(tiny, data, stopped, capsys):
     [
         ("notes.txt", "mine", "not a training run's"),
         ("run.json", '["mine"]', "not written by `train`"),
-        ("run.json", json.dumps({"format_version": 2}), "format version 2"),
+        ("run.json", json.dumps({"format_version": 3}), "format version 3"),
     ],
 )
 def test_a_folder_that_is_not_ours_is_left_alone(tiny, data, tmp_path, capsys, name, text, message):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from safetensors.torch import load_file
 from sketches import IMAGES
 from torch.nn import functional
 
@@ -16,7 +17,8 @@ NAMES = ["patches"]
 
 def test_a_timm_backbone_gives_timms_own_feature_maps_on_one_grid(tiny, tmp_path):
     encoder = open_encoder(ModelRecipe(encoder=tiny.resnet, encoder_layers=(3, 4)), 224)
-    whole = timm.create_model(f"local-dir:{tiny.resnet}", pretrained=True).eval()
+    whole = timm.create_model(f"local-dir:{tiny.resnet}", pretrained=False).eval()
+    whole.load_state_dict(load_file(f"{tiny.resnet}/model.safetensors"))
     pixels = encoder.preprocessing(
         torch.from_numpy(np.stack(IMAGES)), encoder.device, torch.float32
     )
