@@ -127,6 +127,21 @@ def join_loose_ends(roads: Lines, snap_px: float, settled: Container[Point] = ()
     return from_segments(np.concatenate([pieces, links[free]]))
 
 
+def join_touching(roads: Lines, within_px: float) -> Lines:
+    """Make a junction where two roads all but touch, as two corners do at a crossroads."""
+    shapes = to_shapely(roads)
+    a, b = shapely.STRtree(shapes).query(shapes, "dwithin", within_px)
+    apart = (a < b) & ~shapely.intersects(shapes[a], shapes[b])
+    if not apart.any():
+        return roads
+    points = shapely.get_coordinates(shapely.shortest_line(shapes[a[apart]], shapes[b[apart]]))
+    segments = to_segments(roads)[0]
+    tree = shapely.STRtree(shapely.linestrings(segments))
+    which = tree.query_nearest(shapely.points(points), all_matches=False)[1]
+    linked = np.concatenate([cut_segments(segments, which, points), points.reshape(-1, 2, 2)])
+    return merge_junctions(from_segments(linked), 2 * within_px)
+
+
 def loose_ends(
     roads: Lines, back_px: float, settled: Container[Point] = ()
 ) -> tuple[NDArray[np.intp], Points, Points]:

@@ -23,7 +23,7 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("navgpt_lite.roads.tile.BATCH_TILES", 4)
 
 
-@pytest.mark.parametrize(("most_strides", "batches"), [(1, [25]), (2, [9]), (5, [1])])
+@pytest.mark.parametrize(("most_strides", "batches"), [(1, [25]), (2, [1] * 9), (5, [1])])
 def test_each_window_is_drawn_once_and_they_become_one_network(most_strides, batches):
     tracer = Tracer(most_strides=most_strides)
     found = map_roads(tracer, paint(TOWN, 500, 500))

@@ -155,7 +155,7 @@ def test_the_summary_accounts_for_the_ground_that_no_tile_shows(build):
 
 def test_most_spacenet_chips_train(shared, tmp_path):
     folder = shared / "data/spacenet"
-    summary = build_dataset(folder / "rgb", tmp_path / "out", roads=folder / "roads", crops=1)
+    summary = build_dataset(folder / "rgb", tmp_path / "out", roads=folder / "roads", crops=4)
     assert summary.splits["train"].images >= 17
 
 

@@ -30,13 +30,14 @@ from navgpt_lite.roads.repair import (
     cut_segments,
     drop_stubs,
     first_of_each,
+    join_touching,
     loose_ends,
     merge_junctions,
     unit,
 )
 from navgpt_lite.roads.road import Line, Lines
 
-SNAP_CELLS = 1.2
+SNAP_CELLS, TOUCH_CELLS = 1.2, 0.45
 FACING_CELLS = 4.0  # pens that come towards each other stop at the other's ink, this far apart
 KNOWN_CELLS = 1.5  # an end this near a known line is joined to it
 STUB_CELLS = 2.2
@@ -75,7 +76,7 @@ class ProbMap:
 def to_network(strokes: Lines, road: ProbMap, known: Lines) -> Lines:
     """Return the likely roads among `strokes`, split at junctions."""
     strokes = list(compress(strokes, road.along(strokes) >= LINK_CONFIDENCE))
-    lines = connect(strokes, SNAP_CELLS, FACING_CELLS)
+    lines = join_touching(connect(strokes, SNAP_CELLS, FACING_CELLS), TOUCH_CELLS)
     on_known = _ends_near(lines, known)
     for is_last in (False, True):  # dropping one dead end can leave another
         lines = _bridge_gaps(lines, road, on_known) if is_last else lines
