@@ -50,7 +50,7 @@ DEAD_END_CONFIDENCE = 0.4
 SHORTCUT_CONFIDENCE = 0.5
 SHORTCUT_CELLS = 9.0  # a link is a shortcut if there is another way round that is shorter than this
 LOOP_CELLS = 10.0  # no real loop is shorter
-GAP_CELLS, GAP_COSINE, GAP_CONFIDENCE = 10.0, 0.5, 0.2  # what a dead end may reach across
+GAP_CELLS, GAP_COSINE, GAP_CONFIDENCE = 10.0, 0.5, 0.15  # what a dead end may reach across
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def _bridge_gaps(lines: Lines, road: ProbMap, joined: Container[Point]) -> Lines
     tip, target = tree.query(shapely.points(tips), "dwithin", GAP_CELLS)
     links = np.stack([tips[tip], project(tips[tip], segments[target])[0]], axis=1)
     is_ahead = (unit(links[:, 1] - links[:, 0]) * headings[tip]).sum(axis=1) > GAP_COSINE
-    likely = road.along(list(links)) >= GAP_CONFIDENCE
+    middles = (links + links.mean(axis=1, keepdims=True)) / 2  # both ends are on roads anyway
+    likely = road.along(list(middles)) >= GAP_CONFIDENCE
     usable = np.flatnonzero(is_ahead & likely & (owners[target] != own[tip]))
     best = usable[first_of_each(tip[usable], sizes(links[usable]))]
     cut = cut_segments(segments, target[best], links[best, 1])
