@@ -24,7 +24,7 @@ from navgpt_lite.model.process import tune_process
 from navgpt_lite.road_files.writing import write_roads
 from navgpt_lite.roads.road import Road
 
-THRESHOLDS = (0.03, 0.1, 0.3)
+THRESHOLDS = (0.03, 0.1, 0.2, 0.3, 0.5)
 Mapper = Callable[[Path, Path], object]  # from an image file to a road file
 
 
