@@ -39,10 +39,11 @@ def road_loss(road: Tensor, labels: Tensor, rate: Tensor) -> Tensor:
 
 
 def label_rate_loss(road: Tensor, labels: Tensor, rate: Tensor) -> Tensor:
-    """Teach `rate` the share of the clearest cells that have a label, in tiles that have any."""
-    clearest = road.detach().flatten(1).topk(CLEAREST_CELLS).indices
+    """Teach `rate` the share of the clearest cells that have a label, in tiles with a road."""
+    logits, clearest = road.detach().flatten(1).topk(CLEAREST_CELLS)
     share = (labels.flatten(1).gather(1, clearest) > 0).float().mean(1)
-    return ((rate - share) ** 2 * (labels.flatten(1).amax(1) > 0)).sum()
+    has_road = (labels.flatten(1).amax(1) > 0) | (logits[:, -1] > 0)  # labelled, or plain to see
+    return ((rate - share) ** 2 * has_road).sum()
 
 
 def step_loss(canvas: Canvas, logits: Tensor, target: Tensor, rate: Tensor) -> Tensor:
