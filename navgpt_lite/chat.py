@@ -1,6 +1,6 @@
 """Talk with a model about tiles. Type /help once inside, or pipe questions in, one a line.
 
-Example: navgpt-lite chat runs/cpu tile.png
+Example: navgpt-lite chat starter tile.png
 """
 
 import argparse

@@ -10,7 +10,7 @@ from navgpt_lite.cli import run_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an adapter's folder or Hub id")
+    parser.add_argument("model", help="starter, or an adapter's folder or Hub id")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder")
     parser.add_argument(
         "--four-bit",

@@ -1,9 +1,9 @@
 """Map the roads of images of any size, or only those that a map lacks.
 
 Examples:
-  navgpt-lite predict runs/cpu scene.tif --out roads.geojson
-  navgpt-lite predict runs/cpu scene.tif --known map.osm.pbf --out new.osm --merged all.gpkg
-  navgpt-lite predict runs/cpu tiles/ --aoi district.geojson --out roads.gpkg --workers 4
+  navgpt-lite predict starter scene.tif --out roads.geojson
+  navgpt-lite predict starter scene.tif --known map.osm.pbf --out new.osm --merged all.gpkg
+  navgpt-lite predict starter tiles/ --aoi district.geojson --out roads.gpkg --workers 4
 """
 
 import argparse

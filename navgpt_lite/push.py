@@ -9,7 +9,7 @@ from navgpt_lite.cli import run_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an adapter or merged folder, or a Hub id")
+    parser.add_argument("model", help="starter, an adapter or merged folder, or a Hub id")
     parser.add_argument("repo_id", help="USER/NAME")
     parser.add_argument("--public", action="store_true", help="let anyone see the repository")
     parser.add_argument("--data", metavar="DIR", help="score the model on this for its card")

@@ -25,7 +25,7 @@ def write(tmp_path):
 def test_bundled_recipe_loads_by_name_and_opens_with_its_command(name):
     assert load_recipe(name, ["data.path=tiles"]).output == Path("runs", name)
     command = bundled_recipes()[name].read_text().splitlines()[0]
-    assert command.startswith("# navgpt-lite train ") and name in command
+    assert command.startswith(("# navgpt-lite train ", "# python tools/")) and name in command
 
 
 def test_an_exponent_is_a_number_in_files_and_overrides(write):

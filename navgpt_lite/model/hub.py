@@ -14,6 +14,7 @@ from navgpt_lite.errors import UserError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each one file, or shards and an index
 CONFIGS = ("config.json", "open_clip_config.json", "navgpt_lite.json")
+STARTER = Path(__file__).resolve().with_name("starter")  # the adapter that ships with the package
 REFUSALS = {
     401: "Your token is not valid. Run `hf auth login`, or correct HF_TOKEN.",
     403: "Your token may not read it, or a proxy forbids it. Check the token's permissions, "
@@ -108,6 +109,8 @@ def open_repo(name: str, first: tuple[str, ...] = CONFIGS) -> Repo:
 def open_model(source: str | Path) -> Repo:
     """Resolve a MODEL. A mistyped `runs/cpu` must not become a stranger's repo of that name."""
     path = Path(source).expanduser()
+    if source == STARTER.name and not path.is_dir():
+        return Repo(STARTER.name, STARTER)
     if not path.exists() and "@" not in path.name and path.parent.name and path.parent.is_dir():
         raise UserError(
             f"there is no model at {source}. Check the path, or end a Hub id with @main."

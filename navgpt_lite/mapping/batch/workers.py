@@ -38,7 +38,7 @@ class Workers:
 
     def __init__(self, source: str, executor: Executor | None = None, count: int = 1) -> None:
         self._executor, self.ahead = executor, AHEAD_EACH * count if executor else 0
-        if executor and (folder := Path(source).expanduser()).exists():
+        if executor and (folder := Path(source).expanduser()).is_dir():
             source = str(folder.absolute())
         # A cluster outlives a run, and by the next one the model may have been trained further.
         self._with_model = partial(_with_model, open_model, source, uuid.uuid4().hex)
