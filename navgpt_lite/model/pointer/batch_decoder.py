@@ -4,6 +4,7 @@ An image is divided into square territories, and each has a pen that begins its 
 step sends one table to the device and fetches one back, however many pens there are.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,8 +32,11 @@ NO_ROAD_LOGIT = -20.0
 class BatchDecoder:
     """The ink on a batch of images. `look` and `move` take turns, for any pens that draw on it."""
 
-    def __init__(self, cells: Cells, known: Sequence[Lines], territory_cells: int) -> None:
-        self.cells, self.side = cells, territory_cells
+    def __init__(
+        self, cells: Cells, known: Sequence[Lines], territory_cells: int, odds: float = 1
+    ) -> None:
+        """The odds of drawing on, against stopping, are multiplied by `odds`."""
+        self.cells, self.side, self._stop_bias = cells, territory_cells, -math.log(odds)
         self.ink = ink_of(known, cells.road)
         images, height, width = cells.road.shape
         self.counts = -(-height // self.side), -(-width // self.side)  # of territories
@@ -79,6 +83,8 @@ class BatchDecoder:
     ) -> None:
         """Move the pens by their logits, of which the last column is "stop"."""
         height, width = self.ink.shape[1:]
+        steps[:, -1] += self._stop_bias
+        starts[:, -1] += self._stop_bias
         stop, point = steps.softmax(1)[:, -1] > STOP_PROB, _peak(steps[:, :-1], canvas.centres)
         starts[:, :-1].masked_fill_(canvas.territories.ink[up] > FRESH_INK, -1e9)
         own = self._own[up]

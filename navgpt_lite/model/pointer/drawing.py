@@ -34,12 +34,12 @@ def draw(
     budget: Budget,
 ) -> list[Prediction]:
     """A single tile has one pen, as in training. A larger image has many."""
-    cell_px = head.cell_px
+    cell_px, odds = head.cell_px, head.road_odds
     cells = _on_ground(head.cells(features["patches"]), prompts, cell_px)
     is_tile = max(cells.patches.shape[1:3]) <= head.grid
     territory = head.grid if is_tile else _territory_patches(head.grid, head.stride)
     known = [[line / cell_px for line in prompt.known] for prompt in prompts]
-    decoder = BatchDecoder(cells, known, territory * head.cells.split)
+    decoder = BatchDecoder(cells, known, territory * head.cells.split, odds)
     pens = decoder.pens([None if p.start is None else np.divide(p.start, cell_px) for p in prompts])
     prefixes = head.image_tokens(cells, features, territory)
 
@@ -53,7 +53,7 @@ def draw(
         Sketch(
             [pen for pen in pens if pen.image == image],
             known[image],
-            ProbMap(road),
+            ProbMap(road).with_odds(odds),
             None if overpasses is None else ProbMap(overpasses[image]),
             started=prompts[image].start is not None,
         ).prediction(head.labels, cell_px, head.size_px if is_tile else None)

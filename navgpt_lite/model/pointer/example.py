@@ -38,7 +38,7 @@ class PointerExample:
     @classmethod
     def of(cls, roads: Roads, side: int, labels: LabelSpec, rng: np.random.Generator) -> Self:
         lines = lines_of(roads)
-        known, missing = _hand_over(lines, rng)
+        known, missing = _sample_known(lines, rng)
         moves = plan_moves(missing, rng)
         return cls(
             lines,
@@ -51,7 +51,7 @@ class PointerExample:
         )
 
 
-def _hand_over(lines: Lines, rng: np.random.Generator) -> tuple[Lines, Lines]:
+def _sample_known(lines: Lines, rng: np.random.Generator) -> tuple[Lines, Lines]:
     """Return the lines that are known, and those that are left to draw."""
     share = rng.uniform(*KNOWN_SHARES) if rng.random() < KNOWN_PROB else 0
     is_known, shift = rng.random(len(lines)) < share, rng.normal(0, KNOWN_SHIFT_CELLS, 2)

@@ -32,6 +32,7 @@ from navgpt_lite.roads.sample import Sample
 
 FEATURE_DROPOUT = 0.1
 ROAD_LOSS_WEIGHT = 0.3
+RATE_POWER = 3  # above 1, since the rate is judged on the clearest roads, which maps lack least
 SCORE_GAIN = 1 / 4  # of the weights that the language model gives to a cell's features
 
 
@@ -91,15 +92,11 @@ class PointerHead(Head[PointerExample]):
         up = on_device([np.flatnonzero(moves[:, 0] == PenState.UP)])
         steps, starts, attributes = self.logits(canvas, up, hidden)
 
-        labels, rate = (
-            ink_of([e.lines for e in examples], cells.road),
-            losses.label_rate(self.label_rate),
-        )
-        loss = losses.label_rate_loss(cells.road, labels, rate)
-        rate = torch.ones_like(rate) if self.labels.complete else rate
-        loss += ROAD_LOSS_WEIGHT * losses.road_loss(cells.road, labels, rate)
-        loss += losses.step_loss(canvas, steps, on_device([moves[:, 5:]]), rate)
-        loss += losses.start_loss(canvas, up, starts, on_device(e.starts for e in examples), rate)
+        labels = ink_of([e.lines for e in examples], cells.road)
+        loss = losses.label_rate_loss(cells.road, labels, losses.label_rate(self.label_rate))
+        loss += ROAD_LOSS_WEIGHT * losses.road_loss(cells.road, labels)
+        loss += losses.step_loss(canvas, steps, on_device([moves[:, 5:]]))
+        loss += losses.start_loss(starts, on_device(e.starts for e in examples))
         for column, (logits, weights) in enumerate(
             zip(attributes, self.value_weights, strict=True)
         ):
@@ -109,6 +106,13 @@ class PointerHead(Head[PointerExample]):
             target = on_device(e.overpass[None] for e in examples)
             loss += losses.overpass_loss(self.overpass_logits(cells), target)
         return loss
+
+    @property
+    def road_odds(self) -> float:
+        """What to multiply the odds of a road by, for the roads that the labels lacked."""
+        return (
+            1 if self.labels.complete else losses.label_rate(self.label_rate).item() ** -RATE_POWER
+        )
 
     def replay(self, cells: Cells, examples: Sequence[PointerExample]) -> Canvas:
         """Return what the pen would see at each token of `examples`. Its territory is the tile."""

@@ -1,15 +1,15 @@
 """The pointer's losses, each summed over a batch.
 
-Maps lack roads. So a road is taken to be labelled with some probability, the label rate, which is
-learned from how often the clearest roads are. Where a road shows clearly and has no label, the
-model is then not taught that there is none (learning from positive and unlabelled examples).
+Maps lack roads, so the model learns how likely a road is to be there and labelled. The label rate,
+learned from how often the clearest roads are, lets drawing correct for that (Elkan and Noto's way
+of learning from positive and unlabelled examples).
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from navgpt_lite.model.pointer.canvas import UNDRAWN_INK, Canvas, blob
+from navgpt_lite.model.pointer.canvas import Canvas, blob
 from navgpt_lite.model.pointer.example import NO_VALUE
 from navgpt_lite.model.pointer.ink import INK_CELLS
 from navgpt_lite.model.pointer.pen import PenState
@@ -26,15 +26,9 @@ def label_rate(learned: Tensor) -> Tensor:
     return LOWEST_LABEL_RATE + (1 - LOWEST_LABEL_RATE) * share
 
 
-def unlabelled(road: Tensor, rate: Tensor) -> Tensor:
-    """Return the probability of a road in cells that have no label, given the logits `road`."""
-    return (road.detach() + (1 - rate.detach()).log()).sigmoid()
-
-
-def road_loss(road: Tensor, labels: Tensor, rate: Tensor) -> Tensor:
+def road_loss(road: Tensor, labels: Tensor) -> Tensor:
     """Teach the logits `road`, where `labels` is the ink of all the labelled roads."""
-    labelled = torch.exp(-0.5 * ((1 - labels) * INK_CELLS / ROAD_HALF_WIDTH_CELLS) ** 4)
-    target = labelled + unlabelled(road, rate) * (labels < UNDRAWN_INK)
+    target = torch.exp(-0.5 * ((1 - labels) * INK_CELLS / ROAD_HALF_WIDTH_CELLS) ** 4)
     return functional.binary_cross_entropy_with_logits(road, target, reduction="sum")
 
 
@@ -46,20 +40,17 @@ def label_rate_loss(road: Tensor, labels: Tensor, rate: Tensor) -> Tensor:
     return ((rate - share) ** 2 * has_road).sum()
 
 
-def step_loss(canvas: Canvas, logits: Tensor, target: Tensor, rate: Tensor) -> Tensor:
+def step_loss(canvas: Canvas, logits: Tensor, target: Tensor) -> Tensor:
     """Teach each token whose pen is down its next vertex, or to stop."""
     stop = (target[:, :1] < -1).float()
     probs = torch.cat([blob(target, canvas.centres) * (1 - stop), stop], dim=1)
-    goes_on = _missed(canvas.road_around, canvas.ink_around, rate) * stop[:, 0]
-    weights = (canvas.pen != PenState.UP) * (1 - goes_on)
-    return (functional.cross_entropy(logits, probs, reduction="none") * weights).sum()
+    is_down = canvas.pen != PenState.UP
+    return (functional.cross_entropy(logits, probs, reduction="none") * is_down).sum()
 
 
-def start_loss(canvas: Canvas, up: Tensor, logits: Tensor, probs: Tensor, rate: Tensor) -> Tensor:
-    """Teach the tokens `up` where to go down, or to end the answer."""
-    own = canvas.territories
-    goes_on = _missed(own.road[up], own.ink[up], rate) * probs[:, -1]
-    return (functional.cross_entropy(logits, probs, reduction="none") * (1 - goes_on)).sum()
+def start_loss(logits: Tensor, probs: Tensor) -> Tensor:
+    """Teach each token whose pen is up where to go down, or to end the answer."""
+    return functional.cross_entropy(logits, probs, reduction="sum")
 
 
 def attribute_loss(logits: Tensor, values: Tensor, weights: Tensor) -> Tensor:
@@ -71,8 +62,3 @@ def attribute_loss(logits: Tensor, values: Tensor, weights: Tensor) -> Tensor:
 def overpass_loss(logits: Tensor, target: Tensor) -> Tensor:
     weights = (target != NO_VALUE).float()
     return functional.binary_cross_entropy_with_logits(logits, target, weights, reduction="sum")
-
-
-def _missed(road: Tensor, ink: Tensor, rate: Tensor) -> Tensor:
-    """Return how likely each row's cells hold an undrawn road that the labels lack."""
-    return (unlabelled(road, rate) * (ink < UNDRAWN_INK)).amax(1)

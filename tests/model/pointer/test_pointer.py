@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import torch
 from device_counts import counting
-from painted import lines, paint, sample_of, street_grid
+from painted import lines, paint, sample_of, score_roads, street_grid
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.metrics.scores import score_roads
 from navgpt_lite.model.pointer import example, losses, moves
 from navgpt_lite.model.pointer.batch_decoder import BatchDecoder
 from navgpt_lite.model.pointer.pen import Pen, PenState
@@ -60,7 +59,7 @@ def test_the_loss_of_a_batch_is_the_sum_of_its_tiles(model, features):
 def test_training_and_decoding_build_the_same_canvas(model, features, monkeypatch):
     for name in ("JITTER_CELLS", "BREAK_PROB", "OVERSHOOT_PROB"):
         monkeypatch.setattr(moves, name, 0)
-    monkeypatch.setattr(example, "_hand_over", lambda given, rng: (given[:1], given[1:]))
+    monkeypatch.setattr(example, "_sample_known", lambda given, rng: (given[:1], given[1:]))
     taught = model.example(sample_of(CROSS), np.random.default_rng(0))
     cells = model.head.cells(rows(features, 0)["patches"])
     replayed = model.head.replay(cells, [taught])
@@ -118,18 +117,9 @@ def test_running_out_of_memory_is_tried_with_fewer_pens_and_then_explained(model
         model.draw([image])
 
 
-def test_a_clear_road_with_no_label_is_taught_as_absent_only_if_labels_are_complete():
-    def push_down(rate):
-        clear = torch.full((1, 4, 4), 3.0, requires_grad=True)
-        losses.road_loss(clear, torch.zeros(1, 4, 4), torch.tensor([rate])).backward()
-        return clear.grad.mean().item()
-
-    assert push_down(1.0) > 0.9 and push_down(0.65) < 0.1
-
-
 def test_the_label_rate_settles_at_the_share_of_clear_roads_that_have_labels():
-    road, labels = torch.zeros(2, 3, 12, 12).unbind()
-    road[:, 0], labels[:2, 0, :9] = 5, 1  # the third tile has no label, and so tells nothing
+    road, labels = torch.full((5, 12, 12), -5.0), torch.zeros(5, 12, 12)
+    road[:4, 0], labels[:3, 0] = 5, 1  # the last tile has no road, and so tells nothing
     learned = torch.zeros(1, requires_grad=True)
     optimizer = torch.optim.Adam([learned], 1.5e-3)
     for _ in range(400):
@@ -205,6 +195,17 @@ def test_many_pens_draw_each_road_of_a_large_image_once_and_state_its_class(taug
     assert found.complete and score_roads(STREETS, lines_of(found.roads)).f1 > 0.95
     assert sum(degree > 2 for degree in degrees(lines_of(found.roads)).values()) >= 4
     assert np.mean([road.attributes == kind(road.line) for road in found.roads]) > 0.8
+
+
+def test_a_low_label_rate_raises_confidence_unless_the_labels_are_complete(taught, monkeypatch):
+    def doubt():
+        (found,) = taught.draw([paint(STREETS, 240, 240)])
+        return 1 - np.median([road.confidence for road in found.roads])
+
+    monkeypatch.setattr(losses, "label_rate", lambda learned: torch.tensor(0.75))
+    allowing = doubt()
+    monkeypatch.setattr(taught.head, "labels", LabelSpec(LABELS.attributes, complete=True))
+    assert allowing < 0.6 * doubt()
 
 
 def test_known_roads_are_not_drawn_again_and_each_is_told_how_clearly_it_shows(taught):
