@@ -5,7 +5,7 @@ output: runs/cpu
 model:
   encoder: facebook/dinov2-small
   encoder_layers: [4, 8]
-  encoder_lora_rank: 16
+  encoder_lora_rank: 32
   tile_overlap: 0.125
   lm: HuggingFaceTB/SmolLM2-135M-Instruct
   lm_layers: 2
@@ -13,10 +13,10 @@ model:
   head: pointer
   lora_rank: 32
 train:
-  epochs: 2
+  epochs: 3
   min_steps: 600
   max_minutes: 24
   batch_size: 8
   favour_roads: true
   augment: true
-  learning_rate: 1.5e-3
+  learning_rate: 1e-3

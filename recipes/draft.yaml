@@ -1,0 +1,18 @@
+# navgpt-lite train recipes/draft.yaml data.path=DIR
+#
+# A first model in about three minutes of one core: `cpu`, with the encoder frozen and few steps.
+output: runs/draft
+model:
+  encoder: facebook/dinov2-small
+  encoder_layers: [4, 8]
+  tile_overlap: 0.125
+  lm: HuggingFaceTB/SmolLM2-135M-Instruct
+  lm_layers: 2
+  four_bit: false
+  head: pointer
+  lora_rank: 32
+train:
+  max_steps: 400
+  batch_size: 8
+  favour_roads: true
+  learning_rate: 1.5e-3
