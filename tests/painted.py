@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image, ImageDraw
 
+from navgpt_lite.metrics.scores import tally_roads
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.geometry import canonical, to_pieces
 from navgpt_lite.roads.label_spec import LabelSpec
@@ -22,6 +23,10 @@ from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.roads.window_grid import WindowGrid
 
 GRASS, TARMAC, GRAVEL = (40, 110, 50), (220, 200, 200), (220, 190, 120)
+
+
+def score_roads(truth, proposal):
+    return tally_roads(truth, proposal).scores()
 
 
 def lines(*roads):

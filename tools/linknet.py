@@ -63,11 +63,8 @@ def centerlines(probs: NDArray[np.float32], threshold: float) -> Lines:
 def train(data: Path, minutes: float) -> tuple[LinkNet, int]:
     """Train for this much processor time, and return the model and its number of steps."""
     torch.manual_seed(0)
-    rng, tiles, started = (
-        np.random.default_rng(0),
-        open_dataset(data).split("train"),
-        time.process_time(),
-    )
+    rng, tiles = np.random.default_rng(0), open_dataset(data).split("train")
+    started = time.process_time()
     pixels = torch.from_numpy(np.stack([tiles.image(index) for index in range(len(tiles))]))
     masks = torch.from_numpy(np.stack([_mask(one, pixels.shape[1]) for one in tiles.samples]))
     model, dice, steps = LinkNet().train(), smp.losses.DiceLoss("binary"), 0
@@ -79,9 +76,8 @@ def train(data: Path, minutes: float) -> tuple[LinkNet, int]:
         batch = rng.choice(len(pixels), BATCH_TILES, replace=len(pixels) < BATCH_TILES)
         logits = model(pixels[batch])
         target = masks[batch].to(logits)
-        (
-            functional.binary_cross_entropy_with_logits(logits, target) + dice(logits, target)
-        ).backward()
+        loss = functional.binary_cross_entropy_with_logits(logits, target) + dice(logits, target)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.eval(), steps

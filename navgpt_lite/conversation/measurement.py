@@ -118,15 +118,10 @@ class Measurement:
     def heading(self) -> str:
         if not self.query.one_road:
             return f"{self.opening}. By heading: {self._by_word('axis')}."
-        bearing, axis = (
-            self.network.bearing(self.roads[0].line),
-            self.network.word(self.roads[0], "axis"),
-        )
-        degrees = (
-            ""
-            if bearing is None
-            else f", on a bearing of {bearing:.0f}\N{DEGREE SIGN} from end to end"
-        )
+        bearing = self.network.bearing(self.roads[0].line)
+        axis, degrees = self.network.word(self.roads[0], "axis"), ""
+        if bearing is not None:
+            degrees = f", on a bearing of {bearing:.0f}\N{DEGREE SIGN} from end to end"
         return f"{self._one()} runs {axis}{degrees}.{self._gap()}"
 
     def attribute(self) -> str:

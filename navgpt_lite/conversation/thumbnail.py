@@ -51,10 +51,8 @@ def thumbnail(
 
     starts = range(0, columns - LABEL_COLUMNS, LABEL_EVERY)
     ruler = "".join(f"{round(column / stretch[0]):<{LABEL_EVERY}}" for column in starts)
-    text, colours = (
-        [f"{DIM}{'':{LABEL_COLUMNS}}{ruler.rstrip()}{PLAIN}"],
-        _codes(picture, truecolour),
-    )
+    text = [f"{DIM}{'':{LABEL_COLUMNS}}{ruler.rstrip()}{PLAIN}"]
+    colours = _codes(picture, truecolour)
     for row in range(0, 2 * rows, 2):
         label = "" if row % LABEL_EVERY else round(row / stretch[1])
         pairs = zip(colours[row], colours[row + 1], strict=True)

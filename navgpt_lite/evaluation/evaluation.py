@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from navgpt_lite.dataset.tile_dataset import Tiles, open_dataset
+from navgpt_lite.errors import UserError
 from navgpt_lite.metrics.agreement import RESAMPLES, Agreement, attribute_answers, crossing_answers
 from navgpt_lite.metrics.centerline import TOLERANCE_M
 from navgpt_lite.metrics.scores import SCORE_NAMES, Tally, tally_roads
 from navgpt_lite.roads.drawer import Drawer
 from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.road import Roads, lines_of
-from navgpt_lite.terminal import track
+from navgpt_lite.terminal import log, track
 
+ZOOM_RATIO = 1.42  # a service's nearest zoom level may be this far from any scale
 UNREADABLE = -1  # in place of the count of an answer that does not parse, which is always wrong
 
 NAMES = {
@@ -182,7 +184,14 @@ class Evaluation:
 def evaluate_model(model: Drawer, data: str | Path, split: str = "test") -> Evaluation:
     """Score `model` on one split of a dataset: a folder made by `build`, or a Hub id."""
     dataset = open_dataset(data)
-    model.tile.check_fits(dataset.tile, data)
+    model.tile.check_size(dataset.tile, data)
+    if (ratio := model.tile.scale_ratio(dataset.tile)) > 1:
+        wanted_m, given_m = model.tile.resolution_m, dataset.tile.resolution_m
+        fault = f"{data} has pixels of {given_m:g} m, but the model learned {wanted_m:g} m."
+        if ratio > ZOOM_RATIO:
+            advice = f"Build it again with --resolution {wanted_m:g}, from georeferenced imagery."
+            raise UserError(f"{fault} {advice}")
+        log.warning(f"{fault} `predict` resamples, so its maps may score a little differently.")
     return evaluate_tiles(
         model, dataset.split(split), dataset.tile.resolution_m, dataset.labels.overpasses
     )

@@ -1,5 +1,6 @@
 """One side of a comparison: a road file or a traced mask, and the ground that it stands for."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,11 +9,14 @@ from typing import Self
 
 import numpy as np
 import shapely
+from affine import Affine
+from rasterio import features
 from rasterio.crs import CRS
+from shapely.geometry import shape
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.masks import RoadMask
-from navgpt_lite.geo.projection import LONLAT, reproject
+from navgpt_lite.geo.projection import LONLAT, OUTLINE_POINTS, reproject
 from navgpt_lite.geo.scene import Scene, open_scene
 from navgpt_lite.geo.sources.finding import OVERLAY_SUFFIX
 from navgpt_lite.metrics.centerline import TOLERANCE_M
@@ -26,13 +30,13 @@ from navgpt_lite.roads.tile import TileSpec
 
 MAX_MASK_PIXELS = 100_000_000
 MARGIN_M = 1.0  # around ground, so that a road which ends on its edge is not cut
-OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
+GROUND_PIXELS = 2000**2  # an overlay is reduced to this, to trace its imagery
 
 
 @dataclass(frozen=True)
 class Side:
     file: RoadFile  # with no CRS, in pixels or other flat coordinates
-    outline: Points | None = None  # of the imagery, in longitude and latitude, if that is known
+    outline: shapely.Geometry | None = None  # of the imagery, in longitude and latitude, if known
 
     @classmethod
     def of_lines(cls, path: Path, lines: Lines, crs: CRS | None = None) -> Self:
@@ -58,9 +62,10 @@ class Side:
             return cls(file)
         with open_scene(overlay, TileSpec()) as scene:
             side = cls(file, _outline(scene))
-        # The overlay of one mosaic says nothing of a file that holds several.
-        fits = side.outline is not None and file.crs and side.is_within(side)
-        return side if fits else cls(file)
+            # The overlay of one mosaic says nothing of a file that holds several.
+            if side.outline is None or not (file.crs and side.is_within(side)):
+                return cls(file)
+            return cls(file, _mapped_ground(scene) or side.outline)
 
     @classmethod
     def trace(cls, path: Path, road_values: Sequence[str]) -> Self:
@@ -84,7 +89,7 @@ class Side:
     def local_crs(self) -> CRS:
         """A projection in true metres around these roads, whatever their own CRS's unit."""
         if self.outline is not None:
-            lon, lat = self.outline[0]
+            lon, lat = shapely.get_coordinates(self.outline)[0]
         else:
             points = np.concatenate(self.file.lines)
             middle = points[[np.hypot(*(points - np.median(points, axis=0)).T).argmin()]]
@@ -118,7 +123,9 @@ class Side:
         if not other.is_placed:
             return shapely.Polygon()
         if other.outline is not None:
-            ground = shapely.Polygon(reproject(other.outline, LONLAT, other.local_crs))
+            ground = shapely.transform(
+                other.outline, lambda xy: reproject(xy, LONLAT, other.local_crs)
+            )
         else:
             lines = shapely.multilinestrings(to_shapely(other.lines_in(other.local_crs)))
             ground = lines.minimum_rotated_rectangle | lines.buffer(TOLERANCE_M, cap_style="flat")
@@ -139,7 +146,20 @@ class Side:
         return points
 
 
-def _outline(scene: Scene) -> Points | None:
-    box = shapely.box(0, 0, scene.width, scene.height)
-    points = shapely.get_coordinates(box.segmentize(box.length / OUTLINE_POINTS))
-    return scene.to_map(points, LONLAT) if scene.crs else None
+def _outline(scene: Scene) -> shapely.Geometry | None:
+    return _in_lonlat(shapely.box(0, 0, scene.width, scene.height), scene) if scene.crs else None
+
+
+def _mapped_ground(overlay: Scene) -> shapely.Geometry:
+    """Return where an overlay shows imagery. Beyond a mosaic's files or an area, it is no-data."""
+    factor = max(1, math.sqrt(overlay.width * overlay.height / GROUND_PIXELS))
+    box = 0, 0, math.ceil(overlay.width / factor), math.ceil(overlay.height / factor)
+    _, ground = overlay.reduced(factor)(box, None)
+    parts = features.shapes(ground.astype(np.uint8), ground, transform=Affine.scale(factor))
+    shown = shapely.MultiPolygon([shape(part) for part, _ in parts]).simplify(factor)
+    return _in_lonlat(shown, overlay)
+
+
+def _in_lonlat(ground: shapely.Geometry, scene: Scene) -> shapely.Geometry:
+    step_px = 2 * (scene.width + scene.height) / OUTLINE_POINTS
+    return shapely.transform(ground.segmentize(step_px), lambda xy: scene.to_map(xy, LONLAT))

@@ -46,7 +46,7 @@ class Scene:
         left, top, right, bottom = (ceil(round(side, 4) - 0.5) for side in self._area.bounds)
         self.origin = left, top
         self.width, self.height = max(1, right - left), max(1, bottom - top)
-        self.crs, self.bands, self.assumed = self.grid.crs, self.source.bands, self.source.assumed
+        self.crs, self.assumed = self.grid.crs, self.source.assumed
         self.source_m = max(self.source.pixel_m) if self.source.pixel_m else None
         more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
         self.name = self.source.name + more
@@ -114,10 +114,6 @@ class Scene:
     def outline(self, crs: CRS) -> shapely.Geometry:
         """Return the footprint in `crs`, cut at the antimeridian; empty if that cannot hold it."""
         return self.grid.shape_to_map(self._area & shapely.box(*self._box), crs)
-
-    @property
-    def fingerprint(self) -> str:
-        return self.fingerprint_of((0, 0, self.width, self.height))
 
     def fingerprint_of(self, box: Box) -> str:
         """Return a digest that changes whenever the pixels or the footprint of `box` may have."""
@@ -193,5 +189,5 @@ def open_scene(
     longitude and latitude, to which the scene is cut.
     """
     source = open_source(image, tile, aoi)
-    source.settle(crs, resolution_m)
+    source.georeference(crs, resolution_m)
     return Scene([source], tile, aoi)

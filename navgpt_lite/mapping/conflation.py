@@ -8,14 +8,21 @@ from scipy.spatial import KDTree
 
 from navgpt_lite.mapping.known_lines import KnownLines
 from navgpt_lite.mapping.splicing import (
-    as_points,
     find_copies,
     keep_pieces,
     merge_at,
     move_nodes,
     split_near,
 )
-from navgpt_lite.roads.geometry import Point, degrees, ends, length, to_pieces, to_segments
+from navgpt_lite.roads.geometry import (
+    Point,
+    degrees,
+    ends,
+    length,
+    to_pieces,
+    to_segments,
+    vertices,
+)
 from navgpt_lite.roads.road import Roads, lines_of
 
 # Distances are in the known roads' reach.
@@ -37,7 +44,7 @@ def conflate(drawn: Roads, known: KnownLines, overpasses: bool) -> Roads:
         if overpasses:
             nodes = KDTree(list(degrees(lines_of(drawn))))
             crossings = crossings[nodes.query(crossings)[0] < known.reach_px]
-        roads = _without_overshoots(_through(roads, as_points(crossings), known), known)
+        roads = _without_overshoots(_through(roads, vertices(crossings), known), known)
         roads = _attached(roads, _landings(roads, known), known)
         roads = _pruned(_through(roads, _unmet_nodes(roads, known, overpasses), known), known)
     return sorted(roads, key=lambda road: -road.confidence)
@@ -47,7 +54,7 @@ def attach(roads: Roads, known: KnownLines) -> Roads:
     """Join roads to a map where they cross it or end near it, and drop none of them."""
     if not known.lines:
         return roads
-    roads = _through(roads, as_points(known.level_crossings(lines_of(roads))), known)
+    roads = _through(roads, vertices(known.level_crossings(lines_of(roads))), known)
     return _attached(roads, _landings(roads, known), known)
 
 
@@ -86,7 +93,7 @@ def _unmet_nodes(roads: Roads, known: KnownLines, only_dead_ends: bool) -> list[
     """Return the known roads' ends and junctions that have no new road's end nearby."""
     joined = KDTree(np.reshape(list(_classify_nodes(roads, known)[0]), (-1, 2)))
     unmet = known.nodes.data[joined.query(known.nodes.data)[0] > SHOULDER * known.reach_px]
-    return [node for node in as_points(unmet) if node in known.dead_ends or not only_dead_ends]
+    return [node for node in vertices(unmet) if node in known.dead_ends or not only_dead_ends]
 
 
 def _attached(roads: Roads, targets: dict[Point, Point], known: KnownLines) -> Roads:
@@ -97,7 +104,7 @@ def _attached(roads: Roads, targets: dict[Point, Point], known: KnownLines) -> R
     places[at_node] = known.nodes.data[nearest[at_node]]
     arms = {end: road for road in roads for end in ends(road.line)}
     moves, links = {}, []
-    for node, place in zip(targets, as_points(places), strict=True):
+    for node, place in zip(targets, vertices(places), strict=True):
         if length(link := np.array([node, place])) < known.reach_px:
             moves[node] = place
         else:

@@ -8,7 +8,7 @@ import shapely
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from navgpt_lite.mapping.splicing import as_points, as_shapes, nearest_line
+from navgpt_lite.mapping.splicing import as_shapes, nearest_line
 from navgpt_lite.roads.geometry import (
     Point,
     Points,
@@ -17,6 +17,7 @@ from navgpt_lite.roads.geometry import (
     length,
     to_pieces,
     to_shapely,
+    vertices,
 )
 from navgpt_lite.roads.repair import EXACT_PX, first_of_each, unit
 from navgpt_lite.roads.road import Lines, Road, Roads, lines_of
@@ -92,11 +93,11 @@ class KnownLines:
 
         # A known road that stops just ahead is this road's continuation.
         gaps_px, nearest = self.nodes.query(tips + heading * self.reach_px / 2)
-        for number, node in enumerate(as_points(self.nodes.data[nearest])):
+        for number, node in enumerate(vertices(self.nodes.data[nearest])):
             if gaps_px[number] < ASIDE * self.reach_px and node in self.dead_ends:
                 places[number] = node
         landed = ~np.isnan(places[:, 0])
-        return dict(zip(as_points(tips[landed]), as_points(places[landed]), strict=True))
+        return dict(zip(vertices(tips[landed]), vertices(places[landed]), strict=True))
 
     def mostly_among(self, stretches: Lines) -> Roads:
         """Return the roads of which `stretches` make up more than half."""
@@ -107,19 +108,20 @@ class KnownLines:
 
 
 def is_tunnel(road: Road) -> bool:
-    return _is_tagged(road, "tunnel")
+    return _tag(road, "tunnel") not in UNTAGGED
 
 
 def _nearest_on(shapes: Shapes, points: Shapes) -> Points:
     return shapely.get_coordinates(shapely.shortest_line(shapes, points))[::2]
 
 
-def _is_tagged(road: Road, tag: str) -> bool:
+def _tag(road: Road, *names: str) -> str:
     """Read a tag as OpenStreetMap and its Shapefile extracts write it."""
-    return str(road.attributes.get(tag, "")).lower() not in UNTAGGED
+    tags = {name.lower(): value for name, value in road.attributes.items()}
+    return next((str(tags[name]).lower() for name in names if name in tags), "")
 
 
 def _is_level(road: Road) -> bool:
     """Say whether a road that crosses this one meets it."""
-    apart = _is_tagged(road, "bridge") or is_tunnel(road)
-    return not apart and road.attributes.get("highway") != "motorway"
+    apart = _tag(road, "bridge") not in UNTAGGED or is_tunnel(road)
+    return not apart and _tag(road, "highway", "fclass") != "motorway"

@@ -3,20 +3,17 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import shapely
-
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.pairing import listed, pairing_key
 from navgpt_lite.geo.projection import LONLAT, parse_crs
 from navgpt_lite.geo.scene import Scene
 from navgpt_lite.mapping.road_map import exported
 from navgpt_lite.road_files.reading import read_known
-from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.road import Road, Roads
 from navgpt_lite.tiling.labels.road_index import RoadIndex
 from navgpt_lite.tiling.labels.road_pairing import RoadPairing
 from navgpt_lite.tiling.labels.tables import in_scene, read_tables
-from navgpt_lite.tiling.labels.vectors import SURROUNDINGS_DEGREES
+from navgpt_lite.tiling.labels.vectors import around
 
 
 class KnownMap:
@@ -30,7 +27,9 @@ class KnownMap:
         layer: str | None = None,
         whole: bool = False,
     ) -> None:
-        self._paths, near = paths, None if whole else _surroundings(scenes)
+        self._paths, near = paths, None
+        if not whole and all(scene.crs for scene in scenes):
+            near = around([scene.outline(LONLAT).bounds for scene in scenes])
         tables = [path for path in paths if path.suffix.lower() == ".csv"]
         files = [read_known(path, layer, near) for path in paths if path not in tables]
         self._tables = read_tables(tables)
@@ -89,10 +88,3 @@ class KnownMap:
             f"no known roads in {listed(self._paths)} are named after {name}. Name them alike, "
             "as 12.jpg and 12.geojson. A file with no roads says that none is known."
         )
-
-
-def _surroundings(scenes: Sequence[Scene]) -> Box | None:
-    if not all(scene.crs for scene in scenes):
-        return None
-    outlines = shapely.buffer([scene.outline(LONLAT) for scene in scenes], SURROUNDINGS_DEGREES)
-    return tuple(shapely.total_bounds(outlines).clip((-180, -90) * 2, (180, 90) * 2).tolist())

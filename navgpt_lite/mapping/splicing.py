@@ -29,10 +29,6 @@ Indices = NDArray[np.intp]
 OVERHANG_SHARE = 0.3  # of the reach: how far past its ends a segment counts, for the side of a bend
 
 
-def as_points(points: Points) -> list[Point]:
-    return [(x, y) for x, y in points.tolist()]
-
-
 def as_shapes(points: list[Point]) -> NDArray[np.object_]:
     return shapely.points(np.reshape(points, (-1, 2)))
 

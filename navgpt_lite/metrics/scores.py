@@ -51,11 +51,6 @@ class Tally(NamedTuple):
         return Scores(precision, recall, harmonic_mean(precision, recall), mean_apls, topo_f1)
 
 
-def score_roads(truth: Lines, proposal: Lines) -> Scores:
-    """Score roads given in planar metres. With no roads on either side, every score is 0."""
-    return tally_roads(truth, proposal).scores()
-
-
 def tally_roads(truth: Lines, proposal: Lines) -> Tally:
     """Compare roads given in planar metres."""
     true, drawn = Network.of(truth), Network.of(proposal)

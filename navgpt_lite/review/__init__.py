@@ -39,4 +39,4 @@ def run(args: argparse.Namespace) -> None:
             f"Open http://127.0.0.1:{socket.getsockname()[1]}/ to review. Ctrl-C stops.", flush=True
         )
         serve(review, socket)
-    print(printable(review.farewell(args.model)))
+    print(printable(review.summary(args.model)))

@@ -28,7 +28,7 @@ class District:
 
     def __init__(self, mapper: Mapper, store: Store, key: str) -> None:
         self.mapper, self.scene, self._store, self._key = mapper, mapper.scene, store, key
-        self.ids = store.proposals(key)
+        self.row_ids = store.proposals(key)
         self.version = 0  # counts the changes
         self._known = mapper.lines_with([])
         self._at_edge = cache(partial(self.scene.ends_near, reach_px=self._known.reach_px))
@@ -36,11 +36,11 @@ class District:
 
     def having(self, *verdicts: Verdict) -> list[Proposal]:
         """Return proposals, the most confident first."""
-        found = (one for one in self.ids if one.verdict in verdicts)
+        found = (one for one in self.row_ids if one.verdict in verdicts)
         return sorted(found, key=lambda one: -one.confidence)
 
     def standing(self) -> list[Proposal]:
-        return [one for one in self.ids if one.verdict != "rejected"]
+        return [one for one in self.row_ids if one.verdict != "rejected"]
 
     def flags(self) -> Flags:
         lines = lines_of(self.standing())
@@ -49,7 +49,7 @@ class District:
         return self._flags
 
     def nearest(self, place: Point, reach_px: float) -> Proposal | None:
-        proposals = list(self.ids)
+        proposals = list(self.row_ids)
         tree = shapely.STRtree(to_shapely(lines_of(proposals)))
         found = tree.query_nearest(shapely.Point(place), reach_px)
         return proposals[found[0]] if len(found) else None
@@ -67,12 +67,14 @@ class District:
         return shapely.union_all([shapely.Polygon(), *squares]).intersection(self.scene.footprint)
 
     def apply(self, change: Change) -> Change:
-        if not all(one in self.ids for one in change.removed):
+        if not all(one in self.row_ids for one in change.removed):
             raise UserError(CHANGED_ELSEWHERE)
-        added = self._store.replace(self._key, [self.ids[o] for o in change.removed], change.added)
+        added = self._store.replace(
+            self._key, [self.row_ids[o] for o in change.removed], change.added
+        )
         for one in change.removed:
-            del self.ids[one]
-        self.ids |= added
+            del self.row_ids[one]
+        self.row_ids |= added
         self.version += 1
         return change
 
@@ -89,23 +91,24 @@ class District:
 
     def move_vertex(self, proposal: Proposal, vertex: int, place: Point) -> Change:
         """A junction takes its other roads along, and meets a road that it is dropped on."""
-        line, others = proposal.line.copy(), [one for one in self.ids if one is not proposal]
+        line, others = proposal.line.copy(), [one for one in self.row_ids if one is not proposal]
         if vertex not in (0, len(line) - 1):
             line[vertex] = place
             return self.apply(Change([proposal], [proposal.along(line)]))
         node = ends(line)[vertex > 0]
         apart = [one for one in self.standing() if node not in ends(one.line)]
         targets = [*apart, *(self.mapper.known or [])]
-        place = split_near(targets, [place], *[SNAP_REACHES * self._known.reach_px] * 2)[1].get(
-            place, place
-        )
+        snap_px = SNAP_REACHES * self._known.reach_px
+        place = split_near(targets, [place], snap_px, snap_px)[1].get(place, place)
         moved = move_nodes([proposal, *others], {node: place}, 0)
-        return self._become([proposal, *others], moved, [place])
+        return self._replace_and_split([proposal, *others], moved, [place])
 
     def add(self, roads: Roads) -> Change:
         """Accept roads that already end on the others."""
         added = [Proposal(**vars(road), verdict="accepted") for road in roads]
-        return self._become(list(self.ids), [*added, *self.ids], degrees(lines_of(roads)))
+        return self._replace_and_split(
+            list(self.row_ids), [*added, *self.row_ids], degrees(lines_of(roads))
+        )
 
     def draw(self, line: Line) -> Change:
         """Accept a line that was drawn by hand, joined to the roads that it crosses or nears."""
@@ -114,7 +117,7 @@ class District:
             raise UserError("A road needs two points that lie apart.")
         return self.add(attach([Road(line)], self.mapper.lines_with(lines_of(self.standing()))))
 
-    def _become(self, old: list[Proposal], new: Roads, nodes: Iterable[Point]) -> Change:
+    def _replace_and_split(self, old: list[Proposal], new: Roads, nodes: Iterable[Point]) -> Change:
         """Replace `old` by `new`, having split the roads that run through any of `nodes`."""
         for node in nodes:
             meeting = [road for road in new if node in ends(road.line)]

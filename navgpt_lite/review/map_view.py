@@ -63,13 +63,8 @@ class MapView:
         """Show the imagery, once the browser has made the map."""
         scene, whole = self.scene, np.array([(0, 0), (self.scene.width, self.scene.height)])
         finest = scene.pixel_m / scene.source_m if scene.pixel_m and scene.source_m else 1
-        options = {
-            "bounds": _latlngs(whole),
-            "minZoom": ZOOMS[0],
-            "maxNativeZoom": min(
-                ZOOMS[-1], math.ceil(math.log2(finest)) + 2
-            ),  # so that no seam shows
-        }
+        native = min(ZOOMS[-1], math.ceil(math.log2(finest)) + 2)  # so that no seam shows
+        options = {"bounds": _latlngs(whole), "minZoom": ZOOMS[0], "maxNativeZoom": native}
         ui.run_javascript(f"getElement({self.map.id}).map.options.crs = L.CRS.Simple; null")
         self.map.run_map_method("setView", [0, 0], 0, {"animate": False})
         self.map.run_map_method(":on", '"layeradd"', ON_LAYER)
@@ -112,15 +107,11 @@ class MapView:
             for marker in self._handles[1]:
                 self.map.remove_layer(marker)
             places = [] if handles is None else _latlngs(handles)
-            self._handles = (
-                handles,
-                [
-                    self.map.marker(
-                        latlng=(lat, lng), options={"draggable": True, "vertex": number}
-                    )
-                    for number, (lat, lng) in enumerate(places)
-                ],
-            )
+            markers = [
+                self.map.marker(latlng=(lat, lng), options={"draggable": True, "vertex": number})
+                for number, (lat, lng) in enumerate(places)
+            ]
+            self._handles = handles, markers
 
 
 def _latlngs(line: Line) -> list[list[float]]:

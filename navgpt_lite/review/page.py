@@ -122,9 +122,8 @@ class Page:
         for name, values in attributes.items():
             ui.label(name).classes("text-xs text-grey-5")
             toggle = ui.toggle(list(values), on_change=lambda e, n=name: self._label(n, e.value))
-            self.choices[name] = toggle.props("no-caps dense size=12px padding=xs").classes(
-                "flex-wrap"
-            )
+            toggle.props("no-caps dense size=12px padding=xs").classes("flex-wrap")
+            self.choices[name] = toggle
         with ui.row().classes("gap-x-3 gap-y-0 text-xs"):
             for name, style in STYLES.items():
                 stroke = "\u2505" if "dashArray" in style else "\u2501"
@@ -193,7 +192,7 @@ class Page:
         district, selected = self.district, self.selected
         self._drawn_version, flags = district.version, district.flags()
         layers: dict[tuple[str, Hashable], Lines] = defaultdict(list)
-        for one, number in district.ids.items():
+        for one, number in district.row_ids.items():
             style: str = one.verdict
             if one.verdict == "open":
                 style = "island" if flags.is_island(one.line) else "to decide"
@@ -205,7 +204,7 @@ class Page:
         handles = selected.line if selected and not self.is_hidden else None
         self.view.show({} if self.is_hidden else layers, handles)
 
-        verdicts = [one.verdict for one in district.ids]
+        verdicts = [one.verdict for one in district.row_ids]
         self.counts.text = (
             f"{verdicts.count('accepted'):,} accepted, {verdicts.count('rejected'):,} rejected, "
             f"{verdicts.count('open'):,} to decide"
@@ -225,6 +224,6 @@ class Page:
             proposal.verdict: proposal.verdict != "open",
             "an island": flags.is_island(proposal.line),
             "stops short of a road": flags.has_gap(proposal.line),
-            "since changed in another tab": proposal not in self.district.ids,
+            "since changed in another tab": proposal not in self.district.row_ids,
         }
         return ", ".join(note for note, holds in notes.items() if holds)

@@ -6,6 +6,7 @@ Beside the output is a folder, OUT.review, with the decisions and with labels fo
 import asyncio
 import filecmp
 import hashlib
+import itertools
 import shlex
 import shutil
 import tempfile
@@ -21,7 +22,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
 from navgpt_lite.geo.scene import Scene
 from navgpt_lite.geo.sources.finding import find_images, is_url
-from navgpt_lite.mapping.batch.job import REVIEW_SUFFIX
+from navgpt_lite.mapping.batch.job import REVIEW_SUFFIX, check_not_known
 from navgpt_lite.mapping.known_lines import is_tunnel
 from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, RoadMap, exported
@@ -52,8 +53,7 @@ class Review:
         self._given, self._images, self._settings = images, find_images(images), settings
         self._records: Roads = []
         self._written, self._writing = 0, threading.Lock()
-        if out.resolve() in {path.resolve() for path in settings.known}:
-            raise UserError(f"{out} is the known map, which is never changed. Use another name.")
+        check_not_known(out, settings.known)
         self._check_output()
 
     def __enter__(self) -> Self:
@@ -136,7 +136,7 @@ class Review:
                 self._write_output(self.out, mappers, accepted, self._records)
             self._written = version
 
-    def farewell(self, model: str) -> str:
+    def summary(self, model: str) -> str:
         """Say how far the review has come, and how to learn from it."""
         accepted = [road for one in self.districts for road in one.having("accepted")]
         left = sum(len(one.having("open")) for one in self.districts)
@@ -159,13 +159,10 @@ class Review:
         }
         build = ["build", "--images", *("URL" if is_url(one) else one for one in self._given)]
         build += [str(word) for pair in flags.items() if pair[1] for word in pair]
-        train = [
-            "train",
-            "cpu",
-            f"data.path={data}",
-            f"model.start_from={model}",
-        ]
-        train += ["output=runs/tuned", "train.max_minutes=1"]
+        runs = (Path("runs", f"tuned-{number}") for number in itertools.count(1))
+        output = next(run for run in runs if not run.exists())
+        train = ["train", "cpu", f"data.path={data}", f"model.start_from={model}"]
+        train += [f"output={output}", "train.max_minutes=1"]
         commands = (
             f"  navgpt-lite {shlex.join(words)}" for words in ([*build, "--complete"], train)
         )

@@ -32,7 +32,7 @@ def inherit(lines: Lines, sources: Roads, shortest_px: float = 3 * PIECE_PX) -> 
     for start, stop in _runs(owners[:, None]):
         own, lengths = pieces[start:stop], sizes(pieces[start:stop])
         votes = {name: table[nearest[start:stop]] for name, (_, table) in columns.items()}
-        chosen = {name: _steady(v * lengths[:, None], shortest_px) for name, v in votes.items()}
+        chosen = {name: _viterbi(v * lengths[:, None], shortest_px) for name, v in votes.items()}
         for first, last in _runs(np.column_stack([owners[start:stop], *chosen.values()])):
             part = slice(first, last)
             weights = lengths[part] / lengths[part].sum()
@@ -61,7 +61,7 @@ def _column(roads: Roads, name: str) -> tuple[list[Value | None], NDArray[np.flo
     return list(codes), votes
 
 
-def _steady(votes: NDArray[np.float64], change_cost: float) -> NDArray[np.intp]:
+def _viterbi(votes: NDArray[np.float64], change_cost: float) -> NDArray[np.intp]:
     """Return the value for each row that wins the most votes, less a cost a change (Viterbi)."""
     totals = votes.sum(axis=0)
     if totals.sum() - totals.max() <= change_cost:

@@ -92,9 +92,9 @@ def merge_junctions(roads: Lines, within_px: float) -> Lines:
     return split_at_junctions(moved)
 
 
-def join_loose_ends(roads: Lines, snap_px: float, settled: Container[Point] = ()) -> Lines:
+def join_loose_ends(roads: Lines, snap_px: float) -> Lines:
     """Extend each dead end to the nearest road, reaching further ahead than to the side."""
-    loose, tips, headings = loose_ends(roads, snap_px, settled)
+    loose, tips, headings = loose_ends(roads, snap_px, ())
     if not len(loose):
         return roads
     own, probes = loose[:, 0], shapely.points(tips + headings * snap_px / 2)

@@ -1,8 +1,7 @@
 """What is true of a tile, to teach or to score against."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from navgpt_lite.roads.prompt import Prompt
 from navgpt_lite.roads.road import Roads
 
 
@@ -10,7 +9,6 @@ from navgpt_lite.roads.road import Roads
 class Sample:
     roads: Roads  # in the tile's pixels
     unlocated: bool = False  # there is a road, and the label does not say where
-    prompt: Prompt = field(default_factory=Prompt)
 
     @property
     def has_road(self) -> bool:

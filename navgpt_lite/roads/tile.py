@@ -9,8 +9,14 @@ from navgpt_lite.errors import UserError
 
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
 
+DEFAULT_RESOLUTION_M = 1.0
 MIN_TILE_PX, MAX_TILE_PX = 16, 4096
 BATCH_TILES, BATCH_PIXELS = 256, 2**26
+
+
+def check_resolution(resolution_m: float | None) -> None:
+    if resolution_m is not None and not 0 < resolution_m < np.inf:
+        raise UserError(f"--resolution is metres above 0, not {resolution_m}.")
 
 
 @dataclass(frozen=True)
@@ -32,26 +38,24 @@ class TileSpec:
                 f"a tile's side is from {MIN_TILE_PX} to {MAX_TILE_PX} px, not {self.size_px!r}. "
                 "Build with another --tile-size."
             )
-        if self.resolution_m is not None and not 0 < self.resolution_m < np.inf:
-            raise UserError(f"--resolution is metres above 0, not {self.resolution_m}.")
+        check_resolution(self.resolution_m)
         if self.bands is not None and not (len(self.bands) in (1, 3) and min(self.bands) >= 1):
             raise UserError(
                 f"--bands is three band numbers from 1, or one for grey, not {self.bands}."
             )
 
-    def check_fits(self, data: "TileSpec", name: object) -> None:
-        """Refuse the dataset `name` if its tiles are not of the size and scale of this model's."""
+    def check_size(self, data: "TileSpec", name: object) -> None:
+        """Refuse the dataset `name` if its tiles are not of the size of this model's."""
         if self.size_px != data.size_px:
             raise UserError(
                 f"{name} has tiles of {data.size_px} px, but the model draws tiles of "
                 f"{self.size_px}. Build the dataset again with --tile-size {self.size_px}."
             )
-        wanted_m, given_m = self.resolution_m, data.resolution_m
-        if wanted_m and given_m and not np.isclose(wanted_m, given_m, rtol=0.01):
-            raise UserError(
-                f"{name} has pixels of {given_m:g} m, but the model learned pixels of "
-                f"{wanted_m:g} m. Build the dataset again with --resolution {wanted_m:g}."
-            )
+
+    def scale_ratio(self, data: "TileSpec") -> float:
+        """Return how many times coarser the coarser of the two is; 1 if either has no scale."""
+        scales = sorted(filter(None, (self.resolution_m, data.resolution_m))) or [1]
+        return round(scales[-1] / scales[0], 2)
 
     @property
     def batch_tiles(self) -> int:

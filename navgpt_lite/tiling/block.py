@@ -21,7 +21,7 @@ from navgpt_lite.roads.road import Lines, lines_of
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.tiling import ground, tile_labels
-from navgpt_lite.tiling.labels.source import Source, named
+from navgpt_lite.tiling.labels.labelled_image import LabelledImage, named
 from navgpt_lite.tiling.tile_labels import dihedral, dihedral_pixels, pixels_in, tile_roads
 from navgpt_lite.tiling.windows import candidate_windows
 
@@ -35,7 +35,7 @@ CROP_FULLNESS = 0.75  # a crop shows at least this much of a stated area, agains
 class Block:
     """The tiles of a source whose top-left corners lie in `box`."""
 
-    source: Source
+    source: LabelledImage
     scene: Scene
     name: str
     extent: Box  # what all the scene's blocks cover
@@ -47,7 +47,7 @@ class Block:
         return left, top, right + size - 1, bottom + size - 1
 
 
-def make_blocks(source: Source, name: str, scene: Scene) -> list[Block]:
+def make_blocks(source: LabelledImage, name: str, scene: Scene) -> list[Block]:
     """Cover a scene, or its stated area, with blocks. Each carries only the roads that it needs."""
     size, limit = scene.tile.size_px, np.array([scene.width, scene.height])
     low, high = 0 * limit, limit

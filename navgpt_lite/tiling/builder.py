@@ -17,7 +17,7 @@ from navgpt_lite.road_files.reading import find_road_files, read_roads
 from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.label_spec import LabelSpec
-from navgpt_lite.roads.tile import TileSpec
+from navgpt_lite.roads.tile import DEFAULT_RESOLUTION_M, TileSpec
 from navgpt_lite.terminal import log
 from navgpt_lite.tiling.build_summary import BuildSummary
 from navgpt_lite.tiling.captioned import captioned_rows
@@ -30,7 +30,6 @@ from navgpt_lite.tiling.sampling import Sampling
 from navgpt_lite.tiling.scenes import infer_tile_spec, scene_rows
 from navgpt_lite.tiling.service import DEFAULT_TILES, MAX_TILES, locate, service_rows
 
-DEFAULT_RESOLUTION_M = 1.0
 MAX_CROPS = 1000
 
 

@@ -23,7 +23,7 @@ from navgpt_lite.roads.captions import parse_caption
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
-from navgpt_lite.tiling.labels.source import Source
+from navgpt_lite.tiling.labels.labelled_image import LabelledImage
 from navgpt_lite.tiling.sampling import Sampling, assign_splits, shares
 from navgpt_lite.tiling.scenes import infer_tile_spec
 from navgpt_lite.tiling.windows import make_windows
@@ -47,7 +47,7 @@ def captioned_rows(
     ids = list(files)
     with open_scene(files[ids[0]], TileSpec(bands=bands)) as first:
         tile = TileSpec(size_px or first.source_size[0], None, bands)
-    tile = infer_tile_spec([Source(files[name], []) for name in ids], tile, scale_given=True)
+    tile = infer_tile_spec([LabelledImage(files[name], []) for name in ids], tile, scale_given=True)
     windows = make_windows(np.outer(range(len(ids)), (tile.size_px, 0)), tile.size_px)
     windows["scene"], windows["has_road"] = range(len(ids)), [captions[n].has_road for n in ids]
     splits = assign_splits(windows, replace(sampling, crops=0, max_empty_share=1))

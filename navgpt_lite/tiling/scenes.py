@@ -17,14 +17,14 @@ from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log, track
 from navgpt_lite.tiling.block import Block, cut, make_blocks, survey
 from navgpt_lite.tiling.ground import NODATA, UNLABELLED, UNUSED, Ground
-from navgpt_lite.tiling.labels.source import Source, named
+from navgpt_lite.tiling.labels.labelled_image import LabelledImage, named
 from navgpt_lite.tiling.sampling import MIN_LABELLED_TILES, Sampling, assign_splits
 from navgpt_lite.tiling.workers import run_jobs
 
 WORTH_SAYING = 0.005  # of the ground
 
 
-def infer_tile_spec(sources: list[Source], tile: TileSpec, scale_given: bool) -> TileSpec:
+def infer_tile_spec(sources: list[LabelledImage], tile: TileSpec, scale_given: bool) -> TileSpec:
     """Complete `tile` with what only the images can tell: their value range, and any scale."""
     ranges, has_scale = [], scale_given
     for source in sources:
@@ -43,7 +43,7 @@ def infer_tile_spec(sources: list[Source], tile: TileSpec, scale_given: bool) ->
 
 
 def scene_rows(
-    sources: list[Source], tile: TileSpec, sampling: Sampling
+    sources: list[LabelledImage], tile: TileSpec, sampling: Sampling
 ) -> tuple[Iterator[tuple[str, Row]], dict[str, float]]:
     """Return each tile with its split, and each split's share of the labelled ground."""
     blocks, (scenes, frames, crossed), area_px = _all_blocks(sources, tile)
@@ -78,7 +78,7 @@ def scene_rows(
     return rows(), _account(grounds, windows, splits)
 
 
-def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDArray, float]:
+def _all_blocks(sources: list[LabelledImage], tile: TileSpec) -> tuple[list[Block], NDArray, float]:
     """Return the blocks; their images, frames and whether labels cross them; the labelled area."""
     blocks, numbers, area_px = [], [], 0.0
     stems = Counter(named(source.image).stem for source in sources)
@@ -96,7 +96,11 @@ def _all_blocks(sources: list[Source], tile: TileSpec) -> tuple[list[Block], NDA
 
 
 def _usable(
-    windows: NDArray, crossed: NDArray, sources: list[Source], tile: TileSpec, needs_roads: bool
+    windows: NDArray,
+    crossed: NDArray,
+    sources: list[LabelledImage],
+    tile: TileSpec,
+    needs_roads: bool,
 ) -> NDArray[np.bool_]:
     """Return which windows show ground that is labelled."""
     grid, valid, has_road = windows["on_grid"], windows["valid"], windows["has_road"]

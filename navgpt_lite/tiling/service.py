@@ -18,9 +18,18 @@ from rasterio.crs import CRS
 from navgpt_lite.dataset.writer import Row, make_row
 from navgpt_lite.errors import UserError
 from navgpt_lite.geo.nodata import on_valid_ground
-from navgpt_lite.geo.projection import LONLAT, apply, reproject
+from navgpt_lite.geo.projection import LONLAT, WEB_MERCATOR, WORLD_M, apply, reproject
 from navgpt_lite.geo.scene import open_scene
-from navgpt_lite.geo.tile_server import WORLD_M, XYZ_PX, Piece, TileServer, assemble
+from navgpt_lite.geo.tile_server import (
+    MAX_LATITUDE,
+    MAX_REQUESTS,
+    MAX_ZOOM,
+    XYZ_PX,
+    Piece,
+    TileServer,
+    assemble,
+    world_transform,
+)
 from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import from_shapely, to_shapely
 from navgpt_lite.roads.road import Roads, lines_of
@@ -32,11 +41,7 @@ from navgpt_lite.tiling.tile_labels import MIN_VALID_SHARE, least_labelled, pixe
 from navgpt_lite.tiling.windows import make_windows
 from navgpt_lite.tiling.workers import run_jobs
 
-WEB_MERCATOR = CRS.from_epsg(3857)
-MAX_LATITUDE = 85
-MAX_ZOOM = 24
 DEFAULT_TILES, MAX_TILES = 10_000, 100_000
-MAX_REQUESTS = 1_000_000
 MAX_TILES_ALONG = 2_000_000  # the roads' length in tiles: the choice is made among all of them
 MAX_SCALE_RATIO = 1.5  # between the northernmost and southernmost tile
 SPARE_CELLS = 20  # drawn for each tile wanted, in search of empty ones
@@ -53,12 +58,11 @@ def service_rows(
 ) -> tuple[TileSpec, Iterator[tuple[str, Row]], dict[str, float]]:
     """Download what is needed, and return the tile's form and what `scene_rows` does.
 
-    `roads` and `coverage` are in longitude and latitude. `stated` is as for a `Source`.
+    `roads` and `coverage` are in longitude and latitude. `stated` is as for a `LabelledImage`.
     """
     lines, size = to_shapely(lines_of(roads)), tile.size_px
     zoom, resolution_m = _choose_zoom(lines, tile)
-    pixel = WORLD_M / (XYZ_PX << zoom)
-    to_map = Affine(pixel, 0, -WORLD_M / 2, 0, -pixel, WORLD_M / 2)
+    to_map = world_transform(XYZ_PX << zoom)
 
     def to_pixels(points: NDArray) -> NDArray:
         points = points.clip((-np.inf, -MAX_LATITUDE), (np.inf, MAX_LATITUDE))

@@ -11,7 +11,7 @@ from navgpt_lite.files import replacing, scratch_beside
 from navgpt_lite.roads.label_spec import LabelSpec
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import track
-from navgpt_lite.tiling.labels.source import Source
+from navgpt_lite.tiling.labels.labelled_image import LabelledImage
 from navgpt_lite.tiling.landscape import synthetic_scene
 from navgpt_lite.tiling.network import HIGHWAYS
 from navgpt_lite.tiling.sampling import Sampling
@@ -53,7 +53,7 @@ def _rows(scenes: Path) -> Iterator[tuple[str, Row]]:
         yield from scene_rows(sources, TILE, Sampling(split, CROPS))[0]
 
 
-def _save_scene(path: Path, seed: int) -> Source:
+def _save_scene(path: Path, seed: int) -> LabelledImage:
     pixels, roads = synthetic_scene(seed, SCENE_PX)
     Image.fromarray(pixels).save(path)
-    return Source(path, roads)
+    return LabelledImage(path, roads)

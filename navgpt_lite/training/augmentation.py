@@ -21,7 +21,7 @@ ENHANCEMENTS = {  # each one's factor is drawn from this range
 GAMMA_SPREAD, CAST_SPREAD = 0.4, 0.2  # of the logarithm: for all bands, and for each
 
 
-class Variation:
+class Augmentation:
     """One random augmentation of a tile, for its pixels and its label alike."""
 
     def __init__(self, sample: Sample, size_px: int, rng: np.random.Generator) -> None:
@@ -49,10 +49,8 @@ class Variation:
         return np.array(pixels.swapaxes(0, 1) if self.swapped else pixels, order="C")
 
     def sample(self) -> Sample:
-        roads, size = (
-            [road.along(self._moved(road.line)) for road in self.original.roads],
-            self.size_px,
-        )
+        size = self.size_px
+        roads = [road.along(self._moved(road.line)) for road in self.original.roads]
         lines = canonical(clip(lines_of(roads), (0, 0, size, size)), size)
         return replace(self.original, roads=inherit(lines, roads))
 

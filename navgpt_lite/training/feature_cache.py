@@ -22,16 +22,16 @@ from navgpt_lite.model.head import PIXELS, Features
 from navgpt_lite.model.weights import is_whole, open_tensors, save_tensors
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.terminal import log, track
+from navgpt_lite.training.augmentation import Augmentation
 from navgpt_lite.training.eviction import features_folder
 from navgpt_lite.training.tile_reader import TileReader
-from navgpt_lite.training.variation import Variation
 
 CACHE_VERSION = 1
 
 
 @dataclass
 class FeatureCache(TileReader):
-    """With `augment`, each tile has one variation, which is the same on every pass."""
+    """With `augment`, each tile has one augmentation, which is the same on every pass."""
 
     encoder: Encoder
     feature_names: Sequence[str]
@@ -46,7 +46,7 @@ class FeatureCache(TileReader):
         """Return a tile's label, and its features in 16 bits."""
         sample = self.tiles.samples[index]
         if self.augment:
-            sample = Variation(sample, self.size_px, np.random.default_rng(index)).sample()
+            sample = Augmentation(sample, self.size_px, np.random.default_rng(index)).sample()
         return sample, {name: self._read(name, index) for name in self.feature_names}
 
     def missing(self, indices: Iterable[int]) -> list[int]:

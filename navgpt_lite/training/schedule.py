@@ -92,7 +92,7 @@ class Schedule:
         left = min(1, (1 - self.share_done(step, seconds)) / (1 - MAX_WARMUP_SHARE))
         if recipe.decay == "cosine":
             left = (1 - math.cos(math.pi * left)) / 2
-        rise = min(1, (step + 1) / (warmup + 1))
+        rise = min(1, max((step + 1) / (warmup + 1), seconds / self.limit_s / MAX_WARMUP_SHARE))
         return recipe.learning_rate * rise * (recipe.decay_to + (1 - recipe.decay_to) * left)
 
 

@@ -9,6 +9,7 @@ from navgpt_lite.dataset.tile_dataset import TileDataset
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.label_spec import LabelSpec
+from navgpt_lite.terminal import log
 
 MakeModel = Callable[[bool], RoadModel]  # given whether to load weights
 
@@ -19,7 +20,12 @@ def starting_model(recipe: ModelRecipe, dataset: TileDataset) -> tuple[MakeModel
         return partial(create_model, recipe, dataset.tile, dataset.labels), ""
     saved = SavedModel.open(recipe.start_from)
     before, trained = saved.recipe, saved.manifest
-    trained.tile.check_fits(dataset.tile, dataset.name)
+    trained.tile.check_size(dataset.tile, dataset.name)
+    if trained.tile.scale_ratio(dataset.tile) > 1:
+        log.info(
+            f"{recipe.start_from} learned pixels of {trained.tile.resolution_m:g} m. The new model "
+            f"learns, and maps at, the dataset's {dataset.tile.resolution_m:g} m."
+        )
     # LoRA that the model lacks may be added. What it has keeps its rank.
     ranks = {
         key: getattr(before, key) or getattr(recipe, key)
@@ -32,9 +38,8 @@ def starting_model(recipe: ModelRecipe, dataset: TileDataset) -> tuple[MakeModel
         dataset.tile, resolution_m=dataset.tile.resolution_m or trained.tile.resolution_m
     )
     labels = _both(trained.labels, dataset.labels)
-    return partial(saved.build, before.model_copy(update=ranks | free), tile, labels), str(
-        trained.files
-    )
+    grown = before.model_copy(update=ranks | free)
+    return partial(saved.build, grown, tile, labels), str(trained.files)
 
 
 def _both(old: LabelSpec, new: LabelSpec) -> LabelSpec:

@@ -9,7 +9,7 @@ import torch
 from navgpt_lite.dataset.tiles import Tiles
 from navgpt_lite.model.head import PIXELS, Features
 from navgpt_lite.roads.sample import Sample
-from navgpt_lite.training.variation import Variation
+from navgpt_lite.training.augmentation import Augmentation
 
 
 @dataclass
@@ -23,8 +23,8 @@ class TileReader:
     def read(self, index: int, rng: np.random.Generator) -> tuple[Sample, Features]:
         sample, pixels = self.tiles.samples[index], self.tiles.image(index)
         if self.augment:
-            variation = Variation(sample, self.size_px, rng)
-            sample, pixels = variation.sample(), variation.pixels(pixels)
+            augmentation = Augmentation(sample, self.size_px, rng)
+            sample, pixels = augmentation.sample(), augmentation.pixels(pixels)
         return sample, {PIXELS: torch.from_numpy(pixels)}
 
     def missing(self, indices: Iterable[int]) -> list[int]:

@@ -157,6 +157,11 @@ def test_tiles_unlike_the_models_own_are_refused(tmp_path, tile, advice):
         evaluate(tmp_path, [(NO_ROADS, NO_ROADS)], tile=tile)
 
 
+def test_a_services_nearest_zoom_level_is_scored_with_a_warning(tmp_path, caplog):
+    assert evaluate(tmp_path, [(NO_ROADS, NO_ROADS)], tile=TileSpec(64, 0.74)).unit == "m"
+    assert "but the model learned 0.74 m" in caplog.text
+
+
 def street(points, **attributes):
     return Road(np.array(points, float), attributes=attributes)
 

@@ -53,7 +53,11 @@ def test_a_level_crossing_ends_both_halves_on_the_known_road():
 
 
 @pytest.mark.parametrize(
-    "told", [{"overpasses": True}, {"bridge": "yes"}, {"tunnel": "T"}, {"highway": "motorway"}]
+    "told",
+    [
+        *({"overpasses": True}, {"bridge": "yes"}, {"BRIDGE": "Yes"}, {"tunnel": "T"}),
+        *({"highway": "motorway"}, {"fclass": "motorway"}),
+    ],
 )
 def test_an_overpass_is_no_junction(told):
     assert tips(new_lines([[(200, 0), (200, 200)]], **told)) == [[[200, 0], [200, 200]]]

@@ -2,12 +2,11 @@ import pickle
 
 import numpy as np
 import pytest
-from painted import Tracer, lines, paint, sample_of, street_grid
+from painted import Tracer, lines, paint, sample_of, score_roads, street_grid
 from predicting import write_geotiff
 
 from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.mapping.mapper import Mapper, map_roads
-from navgpt_lite.metrics.scores import score_roads
 from navgpt_lite.roads.captions import parse_caption
 from navgpt_lite.roads.geometry import clip, degrees, ends, split_at_junctions
 from navgpt_lite.roads.label_spec import LabelSpec

@@ -7,12 +7,11 @@ import pytest
 import rasterio.shutil
 from geodata import ORIGIN, UTM, draw_scene, on_map, write_raster
 from imagery_server import KEY, WIDE_ROADS
-from painted import Tracer
+from painted import Tracer, score_roads
 from predicting import lines_in, predictor
 
 from navgpt_lite import Conversation
 from navgpt_lite.geo.projection import apply, reproject
-from navgpt_lite.metrics.scores import score_roads
 from navgpt_lite.roads.geometry import clip
 
 BOX = 250, 100, 550, 350

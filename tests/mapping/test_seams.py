@@ -3,11 +3,10 @@ from itertools import chain, pairwise
 import numpy as np
 import pytest
 import shapely
-from painted import lines, street_grid
+from painted import lines, score_roads, street_grid
 
 from navgpt_lite.mapping.seams import stitch
 from navgpt_lite.mapping.window import cover
-from navgpt_lite.metrics.scores import score_roads
 from navgpt_lite.roads.geometry import clip, degrees, length, split_at_junctions
 from navgpt_lite.roads.road import Road, lines_of
 from navgpt_lite.roads.window_grid import WindowGrid

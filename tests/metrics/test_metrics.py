@@ -5,13 +5,14 @@ import networkx as nx
 import numpy as np
 import pytest
 import shapely
+from painted import score_roads
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.metrics import apls as apls_module
 from navgpt_lite.metrics import network as graph_module
 from navgpt_lite.metrics.apls import apls, path_similarity
 from navgpt_lite.metrics.network import Network
-from navgpt_lite.metrics.scores import pool, score_roads, tally_roads
+from navgpt_lite.metrics.scores import pool, tally_roads
 
 
 def lines(*roads):

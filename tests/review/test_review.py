@@ -41,23 +41,23 @@ def reviewing(*images, out="new.geojson", known=None, model=Forgetful):
 def test_an_island_and_a_gap_are_flagged_until_they_are_joined():
     with reviewing(known="png") as (_, district):
         lane = district.nearest((80, 280), 5)
-        assert [one for one in district.ids if district.flags().is_island(one.line)] == [lane]
+        assert [one for one in district.row_ids if district.flags().is_island(one.line)] == [lane]
         east = int(lane.line[:, 0].argmax())
         (lane,) = district.move_vertex(lane, east, (185, 280)).added
         assert district.flags().has_gap(lane.line) and len(district.flags().gaps) == 1
         change = district.move_vertex(lane, east, (198, 280))
         assert not district.flags().gaps
-        assert not any(district.flags().is_island(one.line) for one in district.ids)
-        assert max(degrees(lines_of(district.ids)).values()) == 3
+        assert not any(district.flags().is_island(one.line) for one in district.row_ids)
+        assert max(degrees(lines_of(district.row_ids)).values()) == 3
         district.apply(change.undone())
-        assert lane in district.ids and len(district.ids) == 3
+        assert lane in district.row_ids and len(district.row_ids) == 3
 
 
 def test_a_line_drawn_across_a_proposal_makes_a_junction_and_leaves_its_verdict():
     with reviewing(known="png") as (_, district):
         district.draw(*lines([(50, 100), (150, 100)]))
         assert len(district.having("accepted")) == 2 and len(district.having("open")) == 4
-        assert max(degrees(lines_of(district.ids)).values()) == 4
+        assert max(degrees(lines_of(district.row_ids)).values()) == 4
 
 
 @pytest.mark.parametrize("kind", ["png", "tif"])
@@ -66,7 +66,7 @@ def test_finished_ground_goes_back_into_build_without_its_rejections(kind):
         district.decide([district.nearest((100, 90), 5)], "accepted")
         district.decide([district.nearest((80, 280), 5)], "rejected")
         assert district.reviewed_ground().area == pytest.approx(128 * 380, rel=0.01)
-        build = shlex.split(review.farewell("model").splitlines()[-2])
+        build = shlex.split(review.summary("model").splitlines()[-2])
     assert main([*build[1:], "--crops", "0"]) == 0
     dataset = open_dataset(build[build.index("--out") + 1])
     taught = sum(length(road.line) for one in dataset.split("train").samples for road in one.roads)

@@ -7,9 +7,9 @@ import osmium
 import pyogrio
 import pytest
 import shapely
+from painted import score_roads
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.metrics.scores import score_roads
 from navgpt_lite.road_files.osm.reading import read_nodes
 from navgpt_lite.road_files.pixel_csv import read_pixel_csv
 from navgpt_lite.road_files.reading import find_road_files, read_known, read_roads

@@ -221,7 +221,7 @@ def test_unusable_road_files_get_their_cause(grid, tmp_path):
     with pytest.raises(UserError, match="damaged"):
         grid(roads=write_geojson(tmp_path / "a.geojson", [road.astype(str) for road in on_map()]))
     Image.fromarray(draw_scene()).save(tmp_path / "plain.png")
-    with pytest.raises(UserError, match=r"plain\.png has no CRS or georeferencing"):
+    with pytest.raises(UserError, match=r"plain\.png has no georeferencing"):
         grid(tmp_path / "plain.png", roads=write_geojson(tmp_path / "a.geojson"))
     ways = [(road, {"highway": "road"}) for road in on_map()]
     shapefile = write_layer(tmp_path / "a.shp", on_map(), "EPSG:4326")

@@ -73,6 +73,15 @@ def test_a_run_goes_on_from_a_model_with_its_bases_and_keeps_what_it_knew(tiny, 
     assert "--tile-size 56" in capsys.readouterr().err
 
 
+def test_the_new_model_takes_the_datasets_resolution(tiny, tmp_path):
+    rows = [("train", make_row("a", IMAGE, Sample([]), ""))]
+    for name, resolution_m in (("first", 1.0), ("second", 0.74)):
+        write_dataset(data := tmp_path / f"{name}-tiles", TileSpec(SIZE_PX, resolution_m), rows)
+        keys = [f"model.start_from={tmp_path / 'first'}"] * (name == "second")
+        assert main(command(tiny, data, tmp_path / name, "train.max_steps=1", *keys)) == 0
+        assert load_model(tmp_path / name).tile.resolution_m == resolution_m
+
+
 def test_what_the_model_draws_on_validation_tiles_is_printed_and_recorded(tiny, tmp_path, capsys):
     argv = command(tiny, write_tiles(tmp_path / "tiles"), tmp_path / "run", "train.max_steps=1")
     assert main([*argv, "train.batch_size=4", "train.learning_rate=1e-9"]) == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from painted import sample_of
+from painted import sample_of, score_roads
 from training_runs import SIZE_PX, command, metrics, paint, saved_weights, write_tiles
 
 from navgpt_lite.adapters.adapter import load_model
@@ -15,7 +15,6 @@ from navgpt_lite.cli import main
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.dataset.writer import make_row, write_dataset
 from navgpt_lite.files import CACHE_VARIABLE
-from navgpt_lite.metrics.scores import score_roads
 from navgpt_lite.model.encoders.blip2 import Blip2Encoder
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.model.weights import open_tensors

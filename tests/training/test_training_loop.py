@@ -112,6 +112,11 @@ def test_the_learning_rate_rises_to_its_peak_and_falls_to_its_floor(decay):
     assert rates[:51] == sorted(rates[:51]) and rates[50:] == sorted(rates[50:], reverse=True)
 
 
+def test_the_warm_up_is_a_tenth_of_a_short_time_limit():
+    schedule = Schedule(TrainRecipe(max_steps=1000, max_minutes=1, learning_rate=1), 0, 10)
+    assert schedule.learning_rate(3, 6) > 0.95
+
+
 @pytest.mark.parametrize("steps", [20, 100, 1000, 20_000])
 def test_validation_scores_few_tiles_beside_those_trained_on(steps):
     schedule = Schedule(TrainRecipe(max_steps=steps), 0, tiles=5000, held_out_tiles=1000)

@@ -24,11 +24,8 @@ class StockModel(nn.Module):
     def __init__(self, ours: RoadModel, tuned: bool) -> None:
         super().__init__()
         head: Any = ours.head
-        self.encoder, self.feature_names, self.projection = (
-            ours.encoder,
-            ours.feature_names,
-            head.projection,
-        )
+        self.encoder, self.feature_names = ours.encoder, ours.feature_names
+        self.projection = head.projection
         self.prompt, self.grid, self.prefix_tokens = head.prompt, head.grid, head.prefix_tokens
         self.device, self.dtype = ours.device, ours.dtype
         self.tuned = tuned

@@ -17,11 +17,10 @@ from navgpt_lite.geo.sources.source import Source
 from navgpt_lite.geo.sources.tile_folder import TileFolder, tiles_in
 from navgpt_lite.geo.sources.web import is_url
 from navgpt_lite.geo.tile_server import TileServer, is_service
-from navgpt_lite.roads.tile import TileSpec
+from navgpt_lite.roads.tile import DEFAULT_RESOLUTION_M, TileSpec
 
 ImageSource = str | Path | Image.Image | NDArray
 
-DEFAULT_RESOLUTION_M = 1
 OVERLAY_SUFFIX = ".overlay.png"
 
 

@@ -1,6 +1,5 @@
 """What every kind of imagery has: pixels in its own values, and maybe a place on the ground."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +14,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.geo.grid import Grid
 from navgpt_lite.geo.patch import Box, Patch
 from navgpt_lite.geo.projection import LONLAT, apply, on_earth, parse_crs
+from navgpt_lite.roads.tile import check_resolution
 
 MAX_PIXEL_DEGREES = 1e-3  # smaller pixels are not in metres
 MIN_MAP_COORDINATE = 1000  # nearer to 0, a transform only turns or scales a picture
@@ -34,7 +34,7 @@ class Source(ABC):
     is_lossy = False
     palette: NDArray[np.uint8] | None = None
     pixel_m: tuple[float, float] | None = None  # across and down; None: unknown
-    assumed: str | None = None  # what `settle` had to take for granted
+    assumed: str | None = None  # what `georeference` had to take for granted
 
     @abstractmethod
     def read(self, box: Box) -> Patch:
@@ -60,10 +60,9 @@ class Source(ABC):
     def outline(self) -> shapely.Geometry:
         return shapely.box(0, 0, *self.size)
 
-    def settle(self, crs: CRS | str | None, resolution_m: float | None) -> None:
+    def georeference(self, crs: CRS | str | None, resolution_m: float | None) -> None:
         """Find the size of a pixel, with the user's word for what the image does not tell."""
-        if resolution_m is not None and not 0 < resolution_m < math.inf:
-            raise UserError(f"--resolution is metres above 0, not {resolution_m}.")
+        check_resolution(resolution_m)
         middle = np.divide(self.size, 2)
         x, y = apply(self.transform, middle)
         own, crs = self.grid.crs, on_earth(parse_crs(crs))

@@ -39,7 +39,8 @@ class Job:
         """Name an overlay for each of the districts that a mosaic's images fall into."""
         if self.overlay is None or count == 1:
             return [self.overlay] * count
-        name, suffixes = self.overlay.name, OVERLAY_SUFFIX if self.roads else self.overlay.suffix
+        name = self.overlay.name
+        suffixes = OVERLAY_SUFFIX if name.endswith(OVERLAY_SUFFIX) else self.overlay.suffix
         stem = name.removesuffix(suffixes)
         return [self.overlay.with_name(f"{stem}.{n + 1}{suffixes}") for n in range(count)]
 
@@ -91,14 +92,17 @@ def _stem(image: Path | str) -> str:
     return Path(image_name(image)).stem
 
 
+def check_not_known(path: Path, known: list[Path]) -> None:
+    if path.resolve() in {one.resolve() for one in known}:
+        raise UserError(f"{path} is the known map, which is never changed. Use another name.")
+
+
 def _check(jobs: list[Job], known: list[Path]) -> None:
-    inputs = {path.resolve() for path in known}
     for job in jobs:
         if job.roads and job.merged and job.roads.resolve() == job.merged.resolve():
             raise UserError(f"--out and --merged both name {job.roads}. Give each its own.")
     for path in dict.fromkeys(path for job in jobs for path in job.outputs):
-        if path.resolve() in inputs:
-            raise UserError(f"{path} is the known map, which is never changed. Use another name.")
+        check_not_known(path, known)
         if path.with_name(path.name + REVIEW_SUFFIX).exists():
             raise UserError(f"{path} holds the roads that a review accepted. Use another name.")
         nearest = next(folder for folder in path.absolute().parents if folder.exists())

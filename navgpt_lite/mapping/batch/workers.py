@@ -146,7 +146,10 @@ def _with_model(
     with _lock:
         model = _loaded(load, source, run)
         if fingerprint not in ("", model.fingerprint):
-            raise OSError(f"the workers do not all have the same {source}. Copy it to each again.")
+            raise OSError(
+                f"the workers do not all have the same {source}. Copy it to each again, keeping "
+                "its files' times, as `rsync -a` does."
+            )
         return work(model)
 
 

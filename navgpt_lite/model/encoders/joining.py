@@ -52,9 +52,8 @@ def encode_joined(
             total[y : y + grid, x : x + grid].addcmul_(patches, weight)
             weights[y : y + grid, x : x + grid] += weight
         for name, values in features.items():
-            others.setdefault(name, values.new_zeros(len(places), *values.shape[1:]))[batch] = (
-                values
-            )
+            by_tile = others.setdefault(name, values.new_zeros(len(places), *values.shape[1:]))
+            by_tile[batch] = values
     joined = total.div_(weights.clamp(min=1e-3))[None, :rows, :columns]
     return {"patches": joined.to(encoder.dtype), **others}
 

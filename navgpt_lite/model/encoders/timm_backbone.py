@@ -39,10 +39,8 @@ class TimmEncoder(Encoder):
         patch_px, is_fixed = stages[-1]["reduction"], trained.get("fixed_input_size", False)
         grid = max(1, round((trained["input_size"][-1] if is_fixed else size_px) / patch_px))
         width = sum(stage["num_chs"] * (patch_px // stage["reduction"]) ** 2 for stage in stages)
-        self.shape, self.any_size = (
-            FeatureShape(grid, width),
-            not is_fixed and grid * patch_px == size_px,
-        )
+        self.shape = FeatureShape(grid, width)
+        self.any_size = not is_fixed and grid * patch_px == size_px
         self.preprocessing = Preprocessing(
             grid * patch_px, tuple(trained["mean"]), tuple(trained["std"])
         )

@@ -14,11 +14,11 @@ from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.road_files.reading import find_road_files
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
+from navgpt_lite.tiling.labels.labelled_image import LabelledImage, named
 from navgpt_lite.tiling.labels.road_index import OUTLINE_POINTS, to_pixels
-from navgpt_lite.tiling.labels.source import Source, named
 
 
-def within(sources: list[Source], aoi: Area, tile: TileSpec) -> list[Source]:
+def within(sources: list[LabelledImage], aoi: Area, tile: TileSpec) -> list[LabelledImage]:
     """Make `aoi` the labelled ground, and leave out the images that it misses.
 
     On an image with no georeferencing it is in pixels, so it may be a folder with a file for each.

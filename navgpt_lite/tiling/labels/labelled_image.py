@@ -21,7 +21,7 @@ Image = Path | str  # a file, a z/x/y folder or a URL
 
 
 @dataclass(frozen=True)
-class Source:
+class LabelledImage:
     image: Image
     labels: RoadMask | Roads  # in scene pixels
     coverage: shapely.Geometry | None = None  # the labelled ground, likewise; None: all of it
@@ -45,7 +45,9 @@ def lonlat_bounds(image: Image, tile: TileSpec) -> Box | None:
         return tuple(round(side, 6) for side in scene.outline(LONLAT).bounds) if scene.crs else None
 
 
-def all_paired(sources: list[Source], images: list[Image], labels: list[Path]) -> list[Source]:
+def all_paired(
+    sources: list[LabelledImage], images: list[Image], labels: list[Path]
+) -> list[LabelledImage]:
     """Report the images without labels, which are left out and never taught as empty."""
     paired = {source.image for source in sources}
     unpaired = [named(image) for image in images if image not in paired]

@@ -8,12 +8,18 @@ from navgpt_lite.geo.masks import RoadMask
 from navgpt_lite.geo.pairing import pair_by_name
 from navgpt_lite.geo.scene import open_scene
 from navgpt_lite.roads.tile import TileSpec
-from navgpt_lite.tiling.labels.source import Image, Source, all_paired, lonlat_bounds, named
+from navgpt_lite.tiling.labels.labelled_image import (
+    Image,
+    LabelledImage,
+    all_paired,
+    lonlat_bounds,
+    named,
+)
 
 
 def mask_sources(
     images: list[Image], masks: list[Path], tile: TileSpec, crs: CRS | None, values: tuple[str, ...]
-) -> list[Source]:
+) -> list[LabelledImage]:
     """Pair images with masks by name, or else by lying on the same ground."""
     names = list(map(named, images))
     pairs = {names[0]: masks[0]} if len(images) == len(masks) == 1 else pair_by_name(names, masks)
@@ -28,5 +34,5 @@ def mask_sources(
             mask = RoadMask(path, values)
             with open_scene(image, tile, crs) as scene:
                 mask.check_fits(scene)
-            sources.append(Source(image, mask, crs=crs))
+            sources.append(LabelledImage(image, mask, crs=crs))
     return all_paired(sources, images, masks)

@@ -5,13 +5,13 @@ import shapely
 from rasterio.crs import CRS
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.geo.projection import OUTLINE_POINTS
 from navgpt_lite.geo.scene import Scene
 from navgpt_lite.road_files.coverage import runs_across
 from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import from_shapely, to_shapely
 from navgpt_lite.roads.road import Road
 
-OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
 CHIP_TILES = 2  # along a side; in a smaller image, a hull seldom holds a whole tile
 MIN_PIXEL_EXTENT = 4  # roads that span less are in degrees, not pixels
 DECIMALS = 4  # of a pixel: far above the noise of reprojection, so shared vertices stay shared
@@ -74,10 +74,12 @@ class RoadIndex:
             return
         left, top, right, bottom = self.file.coverage.bounds
         if not (self.file.maybe_pixels and max(right - left, bottom - top) >= MIN_PIXEL_EXTENT):
+            lack, advice = "CRS", f"Name it, as in --crs {self.file.crs or 'EPSG:32633'}."
+            if scene.source.transform.is_identity:
+                lack, advice = "georeferencing", "Give it a world file, or roads in its pixels."
             raise UserError(
-                f"{scene.name} has no CRS or georeferencing, so the map coordinates of "
-                f"{self.file.path} cannot be placed on it. Give it a world file, or give roads in "
-                "its pixels."
+                f"{scene.name} has no {lack}, so the map coordinates of {self.file.path} cannot "
+                f"be placed on it. {advice}"
             )
 
 

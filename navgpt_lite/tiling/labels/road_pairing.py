@@ -5,8 +5,8 @@ from rasterio.crs import CRS
 from navgpt_lite.geo.pairing import SPACENET_CHIP, pair_by_name
 from navgpt_lite.geo.scene import Scene
 from navgpt_lite.road_files.road_file import RoadFile
+from navgpt_lite.tiling.labels.labelled_image import Image, named
 from navgpt_lite.tiling.labels.road_index import RoadIndex
-from navgpt_lite.tiling.labels.source import Image, named
 
 
 class RoadPairing:

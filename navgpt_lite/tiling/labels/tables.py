@@ -12,12 +12,12 @@ from navgpt_lite.road_files.pixel_csv import csv_scale, read_pixel_csv
 from navgpt_lite.roads.road import Lines, Road
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
-from navgpt_lite.tiling.labels.source import Image, Source, all_paired, named
+from navgpt_lite.tiling.labels.labelled_image import Image, LabelledImage, all_paired, named
 
 
 def csv_sources(
     images: list[Image], tables: list[Path], tile: TileSpec, crs: CRS | None
-) -> list[Source]:
+) -> list[LabelledImage]:
     rows, keys = read_tables(tables), [pairing_key(named(image).stem) for image in images]
     if spare := sorted(set(rows) - set(keys)):
         log.warning(f"The CSV also has rows for images that were not given: {listed(spare)}")
@@ -25,7 +25,9 @@ def csv_sources(
     for image, key in zip(images, keys, strict=True):
         if key in rows:
             with open_scene(image, tile, crs) as scene:
-                sources.append(Source(image, list(map(Road, in_scene(rows[key], scene))), crs=crs))
+                sources.append(
+                    LabelledImage(image, list(map(Road, in_scene(rows[key], scene))), crs=crs)
+                )
     return all_paired(sources, images, tables)
 
 

@@ -10,8 +10,8 @@ from navgpt_lite.road_files.road_file import RoadFile
 from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.road import Roads, lines_of
 from navgpt_lite.roads.tile import TileSpec
+from navgpt_lite.tiling.labels.labelled_image import Image, LabelledImage, all_paired, lonlat_bounds
 from navgpt_lite.tiling.labels.road_pairing import RoadPairing
-from navgpt_lite.tiling.labels.source import Image, Source, all_paired, lonlat_bounds
 
 SURROUNDINGS_DEGREES = 0.1  # roads this far around the imagery show that it is labelled
 
@@ -19,16 +19,18 @@ SURROUNDINGS_DEGREES = 0.1  # roads this far around the imagery show that it is 
 def surroundings(images: list[Image], tile: TileSpec) -> Box | None:
     """Return a generous box of longitude and latitude around images that all declare a CRS."""
     known = [bounds for image in images if (bounds := lonlat_bounds(image, tile))]
-    if len(known) < len(images):
-        return None
-    low, high = np.min(known, axis=0)[:2], np.max(known, axis=0)[2:]
+    return around(known) if len(known) == len(images) else None
+
+
+def around(boxes: list[Box]) -> Box:
+    low, high = np.min(boxes, axis=0)[:2], np.max(boxes, axis=0)[2:]
     box = np.append(low - SURROUNDINGS_DEGREES, high + SURROUNDINGS_DEGREES)
     return tuple(box.clip((-180, -90) * 2, (180, 90) * 2).tolist())
 
 
 def vector_sources(
     images: list[Image], files: list[RoadFile], tile: TileSpec, crs: CRS | None, whole: bool
-) -> list[Source]:
+) -> list[LabelledImage]:
     """Give each image the road file named after it, or else every road that lies on it.
 
     One file of a set named after the images labels its image whole. Any other file labels only
@@ -46,11 +48,11 @@ def vector_sources(
                 if own:
                     continue  # its own labels are misplaced, so it is not known to be empty
             if own or (whole and indexes):
-                sources.append(Source(image, roads, None, crs or roads_crs))
+                sources.append(LabelledImage(image, roads, None, crs or roads_crs))
                 continue
             coverage = shapely.union_all([index.coverage(scene) for index in indexes])
             if roads or not coverage.is_empty:
-                sources.append(Source(image, roads, coverage, crs or roads_crs))
+                sources.append(LabelledImage(image, roads, coverage, crs or roads_crs))
     if missed and not any(source.labels for source in sources):
         raise missed
     return all_paired(sources, images, [file.path for file in files])

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import shapely
-from painted import Diarist, paint, street_grid
+from painted import Diarist, paint, score_roads, street_grid
 from PIL import Image
 from predicting import ground_lines_in, in_lonlat, predictor, write_geotiff
 
-from navgpt_lite.metrics.scores import score_roads
+from navgpt_lite.cli import main
 from navgpt_lite.road_files.pixel_csv import read_pixel_csv
 from navgpt_lite.roads.geometry import degrees, split_at_junctions
 from navgpt_lite.roads.window_grid import WindowGrid
@@ -187,3 +188,12 @@ def test_a_cut_file_of_a_mosaic_is_named_and_its_repair_redraws_only_its_ground(
 def test_progress_gives_square_kilometres_and_the_time_left(predict, monkeypatch):
     monkeypatch.setattr("navgpt_lite.mapping.batch.progress.LEAST_PAUSE_S", 0)
     assert "Mapped 0.25 of 0.25 km², 0:00:00 left" in predict("town.tif", "--out", "roads.gpkg")[2]
+
+
+def test_score_leaves_out_the_ground_between_a_mosaics_files(predict, capsys):
+    half = SIDE // 2
+    write_geotiff("a.tif", PIXELS[:half, :half])
+    write_geotiff("b.tif", PIXELS[half:, half:], half, half)
+    predict("a.tif", "b.tif", "--out", "diagonal.geojson")
+    assert main(["score", "whole.geojson", "diagonal.geojson", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["recall"] > 0.97
