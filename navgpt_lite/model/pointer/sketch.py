@@ -18,7 +18,7 @@ from navgpt_lite.roads.road import Lines, Road, Roads, lines_of
 SHORTEST_CLASS_CELLS = 12.0  # a shorter change of an attribute is flicker
 DECIMALS = 3  # of a pixel
 # A prompt changes the odds of a road. Most true roads are known, while false ones are as many.
-KNOWN_ODDS, START_ODDS = 0.4, 3.0
+KNOWN_ODDS, START_ODDS = 0.3, 3.0
 OFFSET_CELLS = 1  # a known line is seen if a road lies this near
 
 
