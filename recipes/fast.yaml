@@ -15,7 +15,7 @@ model:
 train:
   epochs: 3
   min_steps: 600
-  max_minutes: 20
+  max_minutes: 12
   batch_size: 8
   favour_roads: true
   augment: true

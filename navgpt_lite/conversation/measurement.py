@@ -82,11 +82,12 @@ class Measurement:
     def count(self) -> str:
         if self.query.one_road:
             return self.where()
+        both = ", known and missing" * bool(self.network.status and not self.query.labels)
         if self.is_plain:
-            return f"{self.opening}."
+            return f"{self.opening}{both}."
         among = len(self.network.select(Query("count", part=self.query.part)))
         share = f" (of {among})" if among > len(self.roads) else ""
-        return f"{self.opening}{share}, {self._size(sum(self.sizes))} in all."
+        return f"{self.opening}{both}{share}, {self._size(sum(self.sizes))} in all."
 
     def where(self) -> str:
         if self.query.one_road:
@@ -172,14 +173,15 @@ class Measurement:
                 f"is joined to {counted(others, 'other road')}" if others else "meets no other road"
             )
             return Answer(f"{self._one()} {joined}, in a network of {sizes[0]}.", self.lines)
+        opening = self.opening + (". With all other roads, they are" if self.query.labels else ",")
         if len(own) == 1:
-            return Answer(f"{self.opening}, in one connected network of {sizes[0]}.", own[0])
+            return Answer(f"{opening} in one connected network of {sizes[0]}.", own[0])
         places = self._names(_middles([max(lines, key=length) for lines in own]))
         each = listing(
             (f"{size} through {place}" for size, place in zip(sizes, places, strict=True)), "; "
         )
         return Answer(
-            f"{self.opening}, in {len(own)} separate networks: {each} {self._system}. "
+            f"{opening} in {len(own)} separate networks: {each} {self._system}. "
             "They may meet beyond the edge.",
             [line for lines in own[1:] for line in lines],
         )

@@ -11,7 +11,7 @@ import shapely
 from navgpt_lite.conversation.legend import Legend
 from navgpt_lite.conversation.query import AXES, Label, Part, Place, Query
 from navgpt_lite.conversation.view import View
-from navgpt_lite.mapping.splicing import move_nodes, split_near
+from navgpt_lite.mapping.conflation import TOUCH_PX, as_one_network
 from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.geometry import (
     Point,
@@ -25,7 +25,6 @@ from navgpt_lite.roads.repair import connect
 from navgpt_lite.roads.road import Line, Lines, Road, Roads, lines_of
 from navgpt_lite.roads.routing import components, shortest_way
 
-TOUCH_PX = 0.01
 RING = "in a ring"
 
 
@@ -51,8 +50,7 @@ class Network:
             for road in known
         ]
         old = inherit(split_at_junctions(clip(lines_of(known), self.view.box)), marked)
-        old, nodes = split_near(old, degrees(lines_of(self.roads)), TOUCH_PX, TOUCH_PX)
-        new = move_nodes(self.roads, nodes, 0)
+        new, old = as_one_network(self.roads, old)
         status = {road: "unseen" if road.attributes[""] else "known" for road in old}
         return replace(self, roads=new + old, status=status | dict.fromkeys(new, "missing"))
 

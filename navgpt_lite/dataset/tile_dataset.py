@@ -34,7 +34,8 @@ class TileDataset:
     def split(self, name: str) -> Tiles:
         if name not in self.files:
             raise UserError(
-                f"{self.name} has no split {name!r}. Its splits: {', '.join(self.splits)}."
+                f"{self.name} has no split {name!r}. Its splits: {', '.join(self.splits)}. "
+                "Choose one with --split, or build from more ground."
             )
         return Tiles(self.files[name])
 

@@ -18,7 +18,7 @@ from navgpt_lite.geo.projection import LONLAT, Points
 from navgpt_lite.geo.sources.source import Source
 from navgpt_lite.roads.tile import Pixels
 
-MAX_ENLARGEMENT = 16
+MAX_ENLARGEMENT = 8
 MAX_DISTORTION = 0.25
 AOI_STEP_DEGREES = 0.01
 

@@ -25,7 +25,8 @@ from navgpt_lite.roads.geometry import (
 )
 from navgpt_lite.roads.road import Roads, lines_of
 
-# Distances are in the known roads' reach.
+TOUCH_PX = 0.01
+# These distances are in the known roads' reach.
 PIECE = 0.25
 SAME_NODE = 0.5
 STUB = 2  # a dead end must lead this far away from the known roads
@@ -56,6 +57,12 @@ def attach(roads: Roads, known: KnownLines) -> Roads:
         return roads
     roads = _through(roads, vertices(known.level_crossings(lines_of(roads))), known)
     return _attached(roads, _landings(roads, known), known)
+
+
+def as_one_network(new: Roads, known: Roads) -> tuple[Roads, Roads]:
+    """Split the known roads where new ones end on them, so that both share those nodes exactly."""
+    known, nodes = split_near(known, degrees(lines_of(new)), TOUCH_PX, TOUCH_PX)
+    return move_nodes(new, nodes, 0), known
 
 
 def _subtracted(drawn: Roads, known: KnownLines) -> Roads:

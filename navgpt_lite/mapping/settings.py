@@ -19,6 +19,8 @@ from navgpt_lite.road_files.reading import find_road_files
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
 
+BLURRED = 3  # times the model's pixel
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -60,6 +62,11 @@ class Settings:
                     raise
                 faults.append(str(error))
                 continue
+            if tile.resolution_m and (scene.source_m or 0) > BLURRED * tile.resolution_m:
+                log.warning(
+                    f"{scene.name} has pixels of {scene.source_m:.3g} m and the model learned "
+                    f"{tile.resolution_m:g} m, so expect it to miss roads. Use sharper imagery."
+                )
             # A model that knows no scale reads a plain picture as it learned, and assumes nothing.
             if (
                 scene.assumed

@@ -109,11 +109,12 @@ def open_repo(name: str, first: tuple[str, ...] = CONFIGS) -> Repo:
 def open_model(source: str | Path) -> Repo:
     """Resolve a MODEL. A mistyped `runs/cpu` must not become a stranger's repo of that name."""
     path = Path(source).expanduser()
-    if source == STARTER.name and not path.is_dir():
-        return Repo(STARTER.name, STARTER)
-    if not path.exists() and "@" not in path.name and path.parent.name and path.parent.is_dir():
+    if source == STARTER.name:
+        return open_repo(f"./{source}") if path.is_dir() else Repo(STARTER.name, STARTER)
+    if not path.exists() and "@" not in path.name and path.parent.is_dir():
         raise UserError(
-            f"there is no model at {source}. Check the path, or end a Hub id with @main."
+            f"there is no model at {source}. Check the path, give `{STARTER.name}` for the model "
+            "that comes with the package, or end a Hub id with @main."
         )
     return open_repo(str(source))
 

@@ -20,5 +20,4 @@ def tune_process() -> None:
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(M_TRIM_THRESHOLD, 2**28)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    for name in ("bitsandbytes.backends.cpu.ops", "kernels"):  # they miss an unused kernel
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.getLogger("kernels").setLevel(logging.ERROR)  # it misses one that is not used

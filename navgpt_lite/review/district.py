@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.mapping.conflation import attach
+from navgpt_lite.mapping.conflation import TOUCH_PX, attach
 from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.mapping.splicing import move_nodes, split_near
 from navgpt_lite.review.flags import Flags
@@ -18,7 +18,6 @@ from navgpt_lite.review.store import Store
 from navgpt_lite.roads.geometry import Point, degrees, ends, length, to_pieces, to_shapely
 from navgpt_lite.roads.road import Line, Road, Roads, Value, lines_of
 
-TOUCH_PX = 0.01
 SNAP_REACHES = 0.5  # an end that is dropped this near a road meets it
 CHANGED_ELSEWHERE = "That road has been changed in another tab, so it is left as it is."
 

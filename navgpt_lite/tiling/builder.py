@@ -129,7 +129,10 @@ def build_dataset(
     labels = LabelSpec(classes, any(file.overpasses for file in files), complete)
     counts = write_dataset(out, tile, rows, labels)
     if split is None and len(counts) < 3:
-        log.warning("There is too little ground for all of train, validation and test.")
+        log.warning(
+            "There is too little ground for all of train, validation and test. A scene of five "
+            "tiles a side is enough."
+        )
     return BuildSummary(out, tile, labels, counts, ground)
 
 

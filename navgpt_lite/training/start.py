@@ -1,16 +1,27 @@
 """The model that a run starts from: a new one, or the one that `model.start_from` names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
+
+from more_itertools import chunked
 
 from navgpt_lite.adapters.saved_model import SavedModel
 from navgpt_lite.dataset.tile_dataset import TileDataset
+from navgpt_lite.dataset.tiles import Tiles
+from navgpt_lite.mapping.conflation import as_one_network, conflate
+from navgpt_lite.mapping.known_lines import KnownLines
+from navgpt_lite.mapping.seams import REACH_SHARE
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.label_spec import LabelSpec
-from navgpt_lite.terminal import log
+from navgpt_lite.roads.prompt import Prompt
+from navgpt_lite.roads.road import Road, lines_of
+from navgpt_lite.roads.sample import Sample
+from navgpt_lite.terminal import log, track
 
+SURE = 0.5  # the confidence above which a proposal is taken for a label
 MakeModel = Callable[[bool], RoadModel]  # given whether to load weights
 
 
@@ -40,6 +51,22 @@ def starting_model(recipe: ModelRecipe, dataset: TileDataset) -> tuple[MakeModel
     labels = _both(trained.labels, dataset.labels)
     grown = before.model_copy(update=ranks | free)
     return partial(saved.build, grown, tile, labels), str(trained.files)
+
+
+def keep_proposals(model: RoadModel, tiles: Tiles, indices: Sequence[int]) -> None:
+    """Add to the labels of these tiles the roads that `model` is sure they lack.
+
+    Else training on an incomplete map would teach it to overlook the very roads that are wanted.
+    """
+    reach_px, samples = REACH_SHARE * model.tile.size_px, tiles.samples
+    for some in track(list(chunked(indices, model.tile.batch_tiles)), "Finding unlabelled roads"):
+        prompts = [Prompt(lines_of(samples[index].roads)) for index in some]
+        for index, drawn in zip(some, model.draw(map(tiles.image, some), prompts), strict=True):
+            known = samples[index].roads
+            sure = [Road(road.line) for road in drawn.roads if road.confidence > SURE]
+            new = conflate(sure, KnownLines(known, reach_px), model.labels.overpasses)
+            samples[index] = Sample(list(chain(*as_one_network(new, known))))
+    model.encoder.release()
 
 
 def _both(old: LabelSpec, new: LabelSpec) -> LabelSpec:

@@ -1,10 +1,12 @@
 """LoRA on the encoder, and going on from a trained model."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from painted import lines
 from training_runs import ROADS, SIZE_PX, command, paint, saved_weights, write_tiles
 
 from navgpt_lite.adapters.adapter import load_model
@@ -13,11 +15,13 @@ from navgpt_lite.cli import main
 from navgpt_lite.dataset.tile_dataset import open_dataset
 from navgpt_lite.dataset.writer import make_row, write_dataset
 from navgpt_lite.recipe import ModelRecipe
+from navgpt_lite.roads.geometry import degrees
 from navgpt_lite.roads.label_spec import LabelSpec
-from navgpt_lite.roads.road import Road
+from navgpt_lite.roads.prediction import Prediction
+from navgpt_lite.roads.road import Road, lines_of
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
-from navgpt_lite.training.start import starting_model
+from navgpt_lite.training.start import keep_proposals, starting_model
 
 pytestmark = pytest.mark.usefixtures("float32")
 IMAGE = paint(ROADS[0], "green")
@@ -71,6 +75,16 @@ def test_a_run_goes_on_from_a_model_with_its_bases_and_keeps_what_it_knew(tiny, 
     other = [f"data.path={classed(tmp_path / 'c', 'track', 64)}", f"output={tmp_path / 'third'}"]
     assert main(["train", "cpu", keys[0], *other]) == 1
     assert "--tile-size 56" in capsys.readouterr().err
+
+
+def test_a_sure_road_that_the_labels_lack_is_kept_and_joined_to_them(tmp_path):
+    tiles = open_dataset(write_tiles(tmp_path / "tiles")).split("train")
+    link, doubtful, again = lines([(30, 13), (30, 39)], [(10, 15), (10, 42)], [(0, 15), (55, 10)])
+    drawn = Prediction([Road(link, 0.9), Road(doubtful, 0.4), Road(again, 0.9)])
+    model = Mock(tile=TileSpec(224), labels=LabelSpec(), draw=lambda images, prompts: [drawn])
+    keep_proposals(model, tiles, [2])
+    taught = degrees(lines_of(tiles.samples[2].roads))
+    assert sorted(taught.values()) == [1, 1, 1, 1, 3, 3]
 
 
 def test_the_new_model_takes_the_datasets_resolution(tiny, tmp_path):

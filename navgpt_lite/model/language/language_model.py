@@ -1,5 +1,6 @@
 """The frozen causal language model, with optional LoRA, driven by embeddings."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -26,6 +27,11 @@ from navgpt_lite.recipe import ModelRecipe
 LORA_SCALE = 2  # alpha / rank
 MOST_CPU_PARAMETERS = 1e9  # a larger model does not fall back on the CPU unasked
 BLIP2_PARTS = ("vision_model.", "qformer.", "query_tokens", "language_projection.")
+
+# As peft imports it, bitsandbytes asks to trust remote code, for a kernel that is never used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(
+    lambda record: "gemm_4bit_forward" not in record.getMessage()
+)
 
 
 class LanguageModel(nn.Module):
