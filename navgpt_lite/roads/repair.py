@@ -94,7 +94,7 @@ def merge_junctions(roads: Lines, within_px: float) -> Lines:
 
 def join_loose_ends(roads: Lines, snap_px: float) -> Lines:
     """Extend each dead end to the nearest road, reaching further ahead than to the side."""
-    loose, tips, headings = loose_ends(roads, snap_px, ())
+    loose, tips, headings = loose_ends(roads, snap_px)
     if not len(loose):
         return roads
     own, probes = loose[:, 0], shapely.points(tips + headings * snap_px / 2)

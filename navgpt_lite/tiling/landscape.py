@@ -147,7 +147,8 @@ class _Brush:
 
     def line(self, points: NDArray, width_px: float, colour: Colour) -> None:
         width = round(width_px * OVERSAMPLE)
-        self.pen.line((points * OVERSAMPLE).ravel().tolist(), colour, width, joint="curve")
+        if len(points):
+            self.pen.line((points * OVERSAMPLE).ravel().tolist(), colour, width, joint="curve")
 
     def road(self, line: Line, width_px: float, colour: Colour, centre_line: Colour | None) -> None:
         self.line(line, width_px, colour)
