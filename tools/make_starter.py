@@ -1,7 +1,7 @@
-"""Make the starter model again: build its dataset, train recipes/starter.yaml, and halve the files.
+"""Make the starter model again: build its dataset, train recipes/starter.yaml, and save in 16 bits.
 
     python tools/make_starter.py SCENES MASKS CHIPS ROADS
-    python tools/make_starter.py SCENES MASKS CHIPS ROADS train.max_steps=800 --without Paris
+    python tools/make_starter.py SCENES MASKS CHIPS ROADS train.max_steps=600 --without Paris
 
 The four are folders: the Massachusetts training scenes and masks, and SpaceNet's chips and roads.
 The same command resumes. The model is left in WORK/starter, to copy over the package's.
@@ -17,7 +17,7 @@ from navgpt_lite.model.hub import open_repo
 from navgpt_lite.model.process import tune_process
 from navgpt_lite.model.weights import read_tensors, save_tensors
 
-SPACENET_CROPS = 16  # so that about a sixth of the tiles drawn are SpaceNet's
+SPACENET_CROPS = 16  # for each tile of area, since the chips are few
 CREDIT = (  # kept in the manifest, so that it stays with a merged or pushed copy
     "Massachusetts Roads (V. Mnih, 2013; MassGIS imagery, OpenStreetMap labels) and "
     "SpaceNet 3 (SpaceNet Partners, CC BY-SA 4.0)"
@@ -37,7 +37,7 @@ def build_both(args: argparse.Namespace, out: Path) -> None:
         shutil.copy(tiles, out / "data")
 
 
-def halve(model: Path, out: Path) -> None:
+def save_fp16(model: Path, out: Path) -> None:
     """Copy an adapter, with its weights in 16 bits and its data's credit."""
     manifest = read_manifest(open_repo(str(model)))
     out.mkdir(exist_ok=True)
@@ -66,7 +66,7 @@ def main() -> None:
     if not run.exists():
         build_both(args, data)
     train_model("starter", f"data.path={data}", f"output={run}", *args.overrides)
-    halve(run, args.work / "starter")
+    save_fp16(run, args.work / "starter")
 
 
 if __name__ == "__main__":

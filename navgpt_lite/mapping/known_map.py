@@ -13,7 +13,7 @@ from navgpt_lite.roads.road import Road, Roads
 from navgpt_lite.tiling.labels.road_index import RoadIndex
 from navgpt_lite.tiling.labels.road_pairing import RoadPairing
 from navgpt_lite.tiling.labels.tables import in_scene, read_tables
-from navgpt_lite.tiling.labels.vectors import around
+from navgpt_lite.tiling.labels.vectors import buffered_bounds
 
 
 class KnownMap:
@@ -29,7 +29,7 @@ class KnownMap:
     ) -> None:
         self._paths, near = paths, None
         if not whole and all(scene.crs for scene in scenes):
-            near = around([scene.outline(LONLAT).bounds for scene in scenes])
+            near = buffered_bounds([scene.outline(LONLAT).bounds for scene in scenes])
         tables = [path for path in paths if path.suffix.lower() == ".csv"]
         files = [read_known(path, layer, near) for path in paths if path not in tables]
         self._tables = read_tables(tables)

@@ -19,7 +19,7 @@ from navgpt_lite.road_files.reading import find_road_files
 from navgpt_lite.roads.tile import TileSpec
 from navgpt_lite.terminal import log
 
-BLURRED = 3  # times the model's pixel
+WARNED_ENLARGEMENT = 3  # imagery this many times as coarse as the model's gets a warning
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Settings:
                     raise
                 faults.append(str(error))
                 continue
-            if tile.resolution_m and (scene.source_m or 0) > BLURRED * tile.resolution_m:
+            if tile.resolution_m and (scene.source_m or 0) > WARNED_ENLARGEMENT * tile.resolution_m:
                 log.warning(
                     f"{scene.name} has pixels of {scene.source_m:.3g} m and the model learned "
                     f"{tile.resolution_m:g} m, so expect it to miss roads. Use sharper imagery."

@@ -23,7 +23,7 @@ from navgpt_lite.training.feature_cache import FeatureCache
 from navgpt_lite.training.folder import check_inputs, claim_folder, pin_bases
 from navgpt_lite.training.loop import Trainer, start_accelerator
 from navgpt_lite.training.plan import Plan, plan_run
-from navgpt_lite.training.start import keep_proposals
+from navgpt_lite.training.start import add_pseudo_labels
 from navgpt_lite.training.state import Progress
 from navgpt_lite.training.validation import score_drawings
 
@@ -111,7 +111,7 @@ def _train(plan: Plan, saves: bool) -> tuple[Progress, dict[str, float]]:
     model = plan.make_model(True)
     if recipe.model.start_from and recipe.model.head == "pointer" and not model.labels.complete:
         for reader, tiles in plan.wanted:
-            keep_proposals(model, reader.tiles, tiles)
+            add_pseudo_labels(model, reader.tiles, tiles)
     model.head.prepare(plan.train.tiles.samples)
     if plan.memory.recompute:
         model.lm.checkpoint_activations(plan.memory.micro_tokens)

@@ -21,7 +21,7 @@ from navgpt_lite.roads.road import Road, lines_of
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.terminal import log, track
 
-SURE = 0.5  # the confidence above which a proposal is taken for a label
+PSEUDO_LABEL_CONFIDENCE = 0.5
 MakeModel = Callable[[bool], RoadModel]  # given whether to load weights
 
 
@@ -53,7 +53,7 @@ def starting_model(recipe: ModelRecipe, dataset: TileDataset) -> tuple[MakeModel
     return partial(saved.build, grown, tile, labels), str(trained.files)
 
 
-def keep_proposals(model: RoadModel, tiles: Tiles, indices: Sequence[int]) -> None:
+def add_pseudo_labels(model: RoadModel, tiles: Tiles, indices: Sequence[int]) -> None:
     """Add to the labels of these tiles the roads that `model` is sure they lack.
 
     Else training on an incomplete map would teach it to overlook the very roads that are wanted.
@@ -63,7 +63,9 @@ def keep_proposals(model: RoadModel, tiles: Tiles, indices: Sequence[int]) -> No
         prompts = [Prompt(lines_of(samples[index].roads)) for index in some]
         for index, drawn in zip(some, model.draw(map(tiles.image, some), prompts), strict=True):
             known = samples[index].roads
-            sure = [Road(road.line) for road in drawn.roads if road.confidence > SURE]
+            sure = [
+                Road(road.line) for road in drawn.roads if road.confidence > PSEUDO_LABEL_CONFIDENCE
+            ]
             new = conflate(sure, KnownLines(known, reach_px), model.labels.overpasses)
             samples[index] = Sample(list(chain(*as_one_network(new, known))))
     model.encoder.release()

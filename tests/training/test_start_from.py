@@ -21,7 +21,7 @@ from navgpt_lite.roads.prediction import Prediction
 from navgpt_lite.roads.road import Road, lines_of
 from navgpt_lite.roads.sample import Sample
 from navgpt_lite.roads.tile import TileSpec
-from navgpt_lite.training.start import keep_proposals, starting_model
+from navgpt_lite.training.start import add_pseudo_labels, starting_model
 
 pytestmark = pytest.mark.usefixtures("float32")
 IMAGE = paint(ROADS[0], "green")
@@ -82,7 +82,7 @@ def test_a_sure_road_that_the_labels_lack_is_kept_and_joined_to_them(tmp_path):
     link, doubtful, again = lines([(30, 13), (30, 39)], [(10, 15), (10, 42)], [(0, 15), (55, 10)])
     drawn = Prediction([Road(link, 0.9), Road(doubtful, 0.4), Road(again, 0.9)])
     model = Mock(tile=TileSpec(224), labels=LabelSpec(), draw=lambda images, prompts: [drawn])
-    keep_proposals(model, tiles, [2])
+    add_pseudo_labels(model, tiles, [2])
     taught = degrees(lines_of(tiles.samples[2].roads))
     assert sorted(taught.values()) == [1, 1, 1, 1, 3, 3]
 

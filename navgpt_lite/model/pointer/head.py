@@ -32,7 +32,7 @@ from navgpt_lite.roads.sample import Sample
 
 FEATURE_DROPOUT = 0.1
 ROAD_LOSS_WEIGHT = 0.3
-RATE_POWER = 3  # above 1, since the rate is judged on the clearest roads, which maps lack least
+RATE_POWER = 3  # tuned; the rate is judged on the clearest roads, and so comes out too high
 SCORE_GAIN = 1 / 4  # of the weights that the language model gives to a cell's features
 
 
@@ -110,9 +110,8 @@ class PointerHead(Head[PointerExample]):
     @property
     def road_odds(self) -> float:
         """What to multiply the odds of a road by, for the roads that the labels lacked."""
-        return (
-            1 if self.labels.complete else losses.label_rate(self.label_rate).item() ** -RATE_POWER
-        )
+        rate = 1 if self.labels.complete else losses.label_rate(self.label_rate).item()
+        return rate**-RATE_POWER
 
     def replay(self, cells: Cells, examples: Sequence[PointerExample]) -> Canvas:
         """Return what the pen would see at each token of `examples`. Its territory is the tile."""

@@ -1,8 +1,8 @@
 """The pointer's losses, each summed over a batch.
 
 Maps lack roads, so the model learns how likely a road is to be there and labelled. The label rate,
-learned from how often the clearest roads are, lets drawing correct for that (Elkan and Noto's way
-of learning from positive and unlabelled examples).
+learned from how often the clearest roads are, lets drawing correct for that (positive-unlabelled
+learning).
 """
 
 import torch

@@ -19,10 +19,10 @@ SURROUNDINGS_DEGREES = 0.1  # roads this far around the imagery show that it is 
 def surroundings(images: list[Image], tile: TileSpec) -> Box | None:
     """Return a generous box of longitude and latitude around images that all declare a CRS."""
     known = [bounds for image in images if (bounds := lonlat_bounds(image, tile))]
-    return around(known) if len(known) == len(images) else None
+    return buffered_bounds(known) if len(known) == len(images) else None
 
 
-def around(boxes: list[Box]) -> Box:
+def buffered_bounds(boxes: list[Box]) -> Box:
     low, high = np.min(boxes, axis=0)[:2], np.max(boxes, axis=0)[2:]
     box = np.append(low - SURROUNDINGS_DEGREES, high + SURROUNDINGS_DEGREES)
     return tuple(box.clip((-180, -90) * 2, (180, 90) * 2).tolist())
