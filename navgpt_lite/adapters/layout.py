@@ -1,5 +1,7 @@
 """What a model's folder holds: safetensors and JSON only, with LoRA in peft's own format."""
 
+import re
+
 from torch import Tensor, nn
 
 from navgpt_lite.adapters.manifest import checksum
@@ -17,12 +19,18 @@ def tensor_files(model: RoadModel) -> dict[str, dict[str, Tensor]]:
     return {
         HEAD: model.trainable_modules().state_dict(),
         LORA: _lora(model.lm.model),
-        ENCODER_LORA: _lora(model.tuned_encoder),
+        ENCODER_LORA: {_current_name(k): v for k, v in _lora(model.tuned_encoder).items()},
     }
 
 
 def base_checksums(encoder: Encoder, lm: Repo) -> dict[str, str]:
     return {"encoder": checksum(encoder.weight_files()), "lm": checksum(lm.weights())}
+
+
+def _current_name(name: str) -> str:
+    """Name DINOv2's attention as new transformers do, so that an adapter opens with any version."""
+    name = re.sub(r"\.attention\.attention\.([qkv])\w+", r".attention.\1_proj", name)
+    return name.replace(".attention.output.dense", ".attention.o_proj")
 
 
 def _lora(network: nn.Module | None) -> dict[str, Tensor]:
