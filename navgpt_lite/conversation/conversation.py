@@ -32,8 +32,8 @@ from navgpt_lite.imagery.scene import ImageSource
 from navgpt_lite.mapping.mapper import USUAL_TILE_M
 from navgpt_lite.mapping.region import MapKeywords, MapOptions, Region
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, PRESENCE_ONLY, RoadMap
-from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.captions import ROAD_FOUND
+from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Pixels, Point, Prediction, Predictor, Road
 from navgpt_lite.vectors.area import around
 from navgpt_lite.vectors.export import from_scene

@@ -16,8 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from scipy.spatial import KDTree
 
-from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.geometry import clip, from_shapely, simplify, split_at_junctions, to_shapely
+from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Line, Lines, Pixels, Road, Roads, Value, lines_of
 
 Decks = list[tuple[int, Line]]  # for each overpass, the number of the upper road and its deck

@@ -42,8 +42,8 @@ from navgpt_lite.imagery.scene import Box, Scene, open_scene
 from navgpt_lite.imagery.service import MAX_LATITUDE, NoImagery, Service
 from navgpt_lite.processes import run_jobs
 from navgpt_lite.roads import geometry
-from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.skeleton import mask_to_roads
+from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Lines, Pixels, Road, Roads, Sample, TileSpec, lines_of
 from navgpt_lite.terminal import log, track
 from navgpt_lite.vectors.layers import RoadFile

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from navgpt_lite.dataset import landscape
-from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.geometry import canonical, clip
+from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Line, Lines, Pixels, Road, Sample, lines_of
 
 COLOUR_PROB, ZOOM_PROB, NEGATIVE_PROB = 0.6, 0.3, 0.1  # elsewhere, roads are darker than the ground

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.geometry import length
+from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Road, lines_of
 
 LINE = np.array([(0.0, 1), (100, 1)])

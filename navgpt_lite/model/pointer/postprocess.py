@@ -19,8 +19,8 @@ from skimage.graph import pixel_graph
 
 from navgpt_lite.model.pointer.decode import Pen
 from navgpt_lite.roads import geometry, topology
-from navgpt_lite.roads.attributes import inherit
 from navgpt_lite.roads.geometry import Indices, Points, degrees, ends, sizes, to_pieces, to_shapely
+from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import LabelSpec, Lines, Point, Prediction, Prompt, Road, lines_of
 
 # The confidence that a road needs. A gap costs routes more than a wrong link, so links need least.
