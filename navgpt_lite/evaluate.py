@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
 def as_text(evaluation: "Evaluation") -> str:
     from navgpt_lite.evaluation.evaluation import NAMES
-    from navgpt_lite.metrics.scores import SCORE_NAMES
+    from navgpt_lite.metrics import SCORE_NAMES
 
     def row(name: str, score: float | None, interval: list[float], constant: float | None) -> str:
         line = f"{printable(name):22}{score:6.3f}{interval[0]:8.3f} to {interval[1]:.3f}"

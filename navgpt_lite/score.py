@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from navgpt_lite.evaluation.comparison import compare_files
-    from navgpt_lite.metrics.scores import SCORE_NAMES
+    from navgpt_lite.metrics import SCORE_NAMES
 
     pooled, tallies = compare_files(
         args.truth,

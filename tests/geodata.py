@@ -12,7 +12,7 @@ import shapely
 from affine import Affine
 from PIL import Image, ImageDraw
 
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.imagery.crs import LONLAT, apply, reproject
 from navgpt_lite.imagery.raster import gdal_reading
 from navgpt_lite.roads.captions import write_caption

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image, ImageDraw
 
-from navgpt_lite.metrics.scores import tally_roads
+from navgpt_lite.metrics import tally_roads
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.geometry import canonical, to_pieces
 from navgpt_lite.roads.skeleton import mask_to_roads

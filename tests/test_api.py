@@ -12,7 +12,7 @@ from chat_model import CAPTION, learned_folder, without_downloads
 
 import navgpt_lite
 from navgpt_lite.cli import COMMANDS
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.vectors.formats import read_roads
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"

@@ -34,7 +34,7 @@ TOKENIZER_NEEDS = {"protobuf", "sentencepiece"}  # imported by transformers, for
 
 def imports(folder):
     """Yield each imported name, split at its dots, wherever in a file it is imported."""
-    for path in folder.rglob("*.py"):
+    for path in folder.rglob("*.py") if folder.is_dir() else [folder.with_suffix(".py")]:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -54,7 +54,7 @@ def test_imports_run_one_way(layer):
 
 
 def test_reading_and_scoring_a_dataset_import_neither_gdal_nor_torch():
-    code = "import sys, navgpt_lite.dataset.reader, navgpt_lite.metrics.scores; print(*sys.modules)"
+    code = "import sys, navgpt_lite.dataset.storage, navgpt_lite.metrics; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "pyarrow" in loaded and not (GDAL | TORCH) & set(loaded)
 

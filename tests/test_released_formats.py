@@ -23,7 +23,7 @@ from transformers.models.dinov2.modeling_dinov2 import Dinov2Config, Dinov2SwiGL
 
 from navgpt_lite import load_model, train_model
 from navgpt_lite.adapters.adapter import SavedModel
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.weights import match_names
 from navgpt_lite.recipe import load_recipe

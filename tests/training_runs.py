@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import make_row, write_dataset
 from navgpt_lite.roads.types import TileSpec
 
 SIZE_PX = 56

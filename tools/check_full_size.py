@@ -26,8 +26,7 @@ from random_checkpoints import write_full_size
 
 from navgpt_lite.adapters.adapter import load_model, read_manifest
 from navgpt_lite.adapters.merging import write_merged
-from navgpt_lite.dataset.reader import open_dataset
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import make_row, open_dataset, write_dataset
 from navgpt_lite.files import CACHE_VARIABLE
 from navgpt_lite.mapping.region import map_roads
 from navgpt_lite.model.device import CONTEXT_BYTES, free_bytes, pick_device

@@ -23,7 +23,7 @@ from PIL import Image
 import navgpt_lite
 from navgpt_lite.evaluation.comparison import compare_files
 from navgpt_lite.imagery.scene import open_scene
-from navgpt_lite.metrics.scores import Scores
+from navgpt_lite.metrics import Scores
 from navgpt_lite.model import device as hardware
 from navgpt_lite.processes import tune_process
 from navgpt_lite.roads.types import Road, TileSpec

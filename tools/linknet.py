@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.model import device as hardware
 from navgpt_lite.processes import tune_process
 from navgpt_lite.roads.skeleton import mask_to_roads

@@ -20,7 +20,7 @@ from PIL import Image
 from scipy.ndimage import zoom
 
 from navgpt_lite import load_model
-from navgpt_lite.metrics.scores import pool, tally_roads
+from navgpt_lite.metrics import pool, tally_roads
 from navgpt_lite.model.encoders.encoder import encode_joined
 from navgpt_lite.model.pointer.features import ink_of
 from navgpt_lite.model.pointer.head import PointerHead

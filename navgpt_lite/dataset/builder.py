@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 
 from navgpt_lite.dataset import labels
 from navgpt_lite.dataset.captioned import captioned_rows
-from navgpt_lite.dataset.reader import open_dataset
 from navgpt_lite.dataset.sampling import Sampling
 from navgpt_lite.dataset.scenes import (
     DEFAULT_TILES,
@@ -18,7 +17,12 @@ from navgpt_lite.dataset.scenes import (
     scene_rows,
     service_rows,
 )
-from navgpt_lite.dataset.writer import CONTACT_SHEET, check_replaceable, write_dataset
+from navgpt_lite.dataset.storage import (
+    CONTACT_SHEET,
+    check_replaceable,
+    open_dataset,
+    write_dataset,
+)
 from navgpt_lite.errors import UserError, naming_keywords, printable
 from navgpt_lite.imagery.crs import parse_crs
 from navgpt_lite.imagery.finding import find_images, find_service, is_tile_folder

@@ -16,7 +16,7 @@ from PIL import Image
 
 from navgpt_lite.dataset.labels import LabelledImage, infer_tile_spec
 from navgpt_lite.dataset.sampling import Sampling, cut_windows, make_windows
-from navgpt_lite.dataset.writer import Row, Rows, make_row
+from navgpt_lite.dataset.storage import Row, Rows, make_row
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.pairing import listed
 from navgpt_lite.imagery.scene import open_scene

@@ -10,7 +10,7 @@ import numpy as np
 import shapely
 from rasterio.crs import CRS
 
-from navgpt_lite.dataset.reader import attribute_values
+from navgpt_lite.dataset.storage import attribute_values
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT
 from navgpt_lite.imagery.finding import image_name

@@ -107,7 +107,7 @@ def _build(split: str, pairs: list[tuple[Path, Path]], folder: Path) -> None:
     from navgpt_lite.dataset.labels import LabelledImage, with_masks  # these import GDAL
     from navgpt_lite.dataset.sampling import Sampling
     from navgpt_lite.dataset.scenes import scene_rows
-    from navgpt_lite.dataset.writer import write_dataset
+    from navgpt_lite.dataset.storage import write_dataset
 
     images = [LabelledImage(image, pixel_m=TILE.resolution_m) for image, _ in pairs]
     sources = with_masks(images, [mask for _, mask in pairs], TILE, ())

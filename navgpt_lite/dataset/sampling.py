@@ -15,7 +15,7 @@ import shapely
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from navgpt_lite.dataset.writer import Row, Rows
+from navgpt_lite.dataset.storage import Row, Rows
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.scene import Box
 from navgpt_lite.processes import run_jobs

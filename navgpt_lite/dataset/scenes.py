@@ -32,7 +32,7 @@ from navgpt_lite.dataset.sampling import (
     make_windows,
     usable_windows,
 )
-from navgpt_lite.dataset.writer import Row, Rows, make_row
+from navgpt_lite.dataset.storage import Row, Rows, make_row
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT, Grid, apply, reproject
 from navgpt_lite.imagery.masks import RoadMask

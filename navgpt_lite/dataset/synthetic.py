@@ -10,7 +10,7 @@ from navgpt_lite.dataset.labels import LabelledImage
 from navgpt_lite.dataset.landscape import HIGHWAYS, synthetic_scene
 from navgpt_lite.dataset.sampling import Sampling
 from navgpt_lite.dataset.scenes import scene_rows
-from navgpt_lite.dataset.writer import Row, check_replaceable, write_dataset
+from navgpt_lite.dataset.storage import Row, check_replaceable, write_dataset
 from navgpt_lite.files import replacing, scratch_beside
 from navgpt_lite.processes import run_jobs
 from navgpt_lite.roads.types import LabelSpec, TileSpec

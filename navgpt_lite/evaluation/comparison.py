@@ -16,7 +16,7 @@ from navgpt_lite.imagery.masks import RoadMask
 from navgpt_lite.imagery.pairing import listed, pair_by_name, separate
 from navgpt_lite.imagery.raster import RASTER_SUFFIXES
 from navgpt_lite.imagery.scene import open_scene
-from navgpt_lite.metrics.scores import TOLERANCE_M, Tally, pool, tally_roads
+from navgpt_lite.metrics import TOLERANCE_M, Tally, pool, tally_roads
 from navgpt_lite.roads.geometry import Points, from_shapely, to_shapely, transformed
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.types import Lines, Road, TileSpec

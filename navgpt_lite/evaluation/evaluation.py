@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from navgpt_lite.adapters.adapter import load_model
 from navgpt_lite.adapters.publish import check_push, push_model
-from navgpt_lite.dataset.reader import Tiles, is_massachusetts, open_dataset
+from navgpt_lite.dataset.storage import Tiles, is_massachusetts, open_dataset
 from navgpt_lite.errors import UserError, naming_keywords
-from navgpt_lite.metrics.scores import (
+from navgpt_lite.metrics import (
     RESAMPLES,
     SCORE_NAMES,
     TOLERANCE_M,

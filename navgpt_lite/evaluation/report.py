@@ -10,10 +10,10 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from navgpt_lite.dataset.writer import tile_picture
+from navgpt_lite.dataset.storage import tile_picture
 from navgpt_lite.errors import UserError
 from navgpt_lite.evaluation.evaluation import NAMES, UNREADABLE, Evaluation
-from navgpt_lite.metrics.scores import SCORE_NAMES, Tally
+from navgpt_lite.metrics import SCORE_NAMES, Tally
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR
 from navgpt_lite.vectors.signature import UNSEALED, check_replaceable, signed_output

@@ -18,9 +18,8 @@ import shapely
 from PIL import Image
 
 from navgpt_lite.adapters.adapter import SavedModel, load_model, save_adapter
-from navgpt_lite.dataset.reader import open_dataset
 from navgpt_lite.dataset.scenes import SYMMETRIES, dihedral_pixels, tile_roads
-from navgpt_lite.dataset.writer import Row, make_row, write_dataset
+from navgpt_lite.dataset.storage import Row, make_row, open_dataset, write_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import cache_folder, replacing
 from navgpt_lite.mapping.check import (

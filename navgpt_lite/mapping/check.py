@@ -19,8 +19,7 @@ from scipy.ndimage import label, uniform_filter
 from navgpt_lite.imagery.nodata import on_valid_ground
 from navgpt_lite.imagery.scene import Scene, open_scene
 from navgpt_lite.mapping.mapper import Mapper, pixel_metres
-from navgpt_lite.metrics.graph import Network
-from navgpt_lite.metrics.scores import length_beside
+from navgpt_lite.metrics import Network, length_beside
 from navgpt_lite.roads.conflation import REACH_M
 from navgpt_lite.roads.geometry import Points, length, split_at_junctions, to_pieces
 from navgpt_lite.roads.topology import find_copies

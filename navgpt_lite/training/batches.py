@@ -21,7 +21,7 @@ from more_itertools import chunked
 from rich.filesize import decimal
 from safetensors import SafetensorError
 
-from navgpt_lite.dataset.reader import Tiles
+from navgpt_lite.dataset.storage import Tiles
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import CACHE_VARIABLE, cache_folder
 from navgpt_lite.model.encoders.encoder import ENCODER_BATCH, Encoder

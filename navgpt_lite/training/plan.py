@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from torch import nn
 
 from navgpt_lite.adapters.adapter import SavedModel
-from navgpt_lite.dataset.reader import TileDataset, Tiles
+from navgpt_lite.dataset.storage import TileDataset, Tiles
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.device import device_bytes, has_flash_attention
 from navgpt_lite.model.digits import CHUNK_LOGITS, LOGIT_BYTES

@@ -16,9 +16,9 @@ from more_itertools import chunked
 from navgpt_lite.adapters.adapter import save_adapter
 from navgpt_lite.adapters.publish import check_push
 from navgpt_lite.dataset import massachusetts
-from navgpt_lite.dataset.reader import SPLITS, TileDataset, Tiles, is_massachusetts, open_dataset
+from navgpt_lite.dataset.storage import SPLITS, TileDataset, Tiles, is_massachusetts, open_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.metrics.scores import pool, tally_roads
+from navgpt_lite.metrics import pool, tally_roads
 from navgpt_lite.model.road_model import RoadModel, is_out_of_memory
 from navgpt_lite.recipe import Recipe, load_recipe
 from navgpt_lite.roads.conflation import KnownLines, as_one_network, conflate

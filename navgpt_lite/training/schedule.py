@@ -15,7 +15,7 @@ import numpy as np
 from more_itertools import roundrobin, take
 from numpy.typing import NDArray
 
-from navgpt_lite.dataset.reader import TileDataset, Tiles
+from navgpt_lite.dataset.storage import TileDataset, Tiles
 from navgpt_lite.errors import UserError
 from navgpt_lite.recipe import TrainRecipe
 from navgpt_lite.roads.geometry import length

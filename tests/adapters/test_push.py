@@ -12,7 +12,7 @@ from navgpt_lite.adapters.adapter import SavedModel, load_model, save_adapter
 from navgpt_lite.adapters.merging import merge_model
 from navgpt_lite.adapters.publish import push_model
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import make_row, write_dataset
 
 BASES = "facebook/dinov2-small", "lmsys/vicuna-7b-v1.5"
 REPO = "mapper/roads"

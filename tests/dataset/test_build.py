@@ -26,8 +26,8 @@ from PIL import Image
 from navgpt_lite.cli import main
 from navgpt_lite.dataset import scenes
 from navgpt_lite.dataset.builder import build_dataset
-from navgpt_lite.dataset.reader import MANIFEST, open_dataset
 from navgpt_lite.dataset.scenes import dihedral, dihedral_pixels, tile_roads
+from navgpt_lite.dataset.storage import MANIFEST, open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import apply
 from navgpt_lite.imagery.scene import open_scene, overlaps
@@ -210,7 +210,7 @@ def test_a_failed_build_leaves_the_earlier_dataset_whole(build, tmp_path, monkey
     def fail(*_):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr("navgpt_lite.dataset.writer.contact_sheet", fail)
+    monkeypatch.setattr("navgpt_lite.dataset.storage.contact_sheet", fail)
     with pytest.raises(OSError, match="full"):
         build(seed=1)
     assert captions_of(tmp_path / "out") == before and not list(tmp_path.glob(".partial*"))

@@ -18,7 +18,7 @@ from geodata import (
 )
 
 from navgpt_lite.dataset.builder import build_dataset
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads.captions import NO_ROADS
 

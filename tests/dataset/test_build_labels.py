@@ -27,7 +27,7 @@ from PIL import Image
 
 from navgpt_lite.dataset.builder import build_dataset
 from navgpt_lite.dataset.labels import LabelledImage, with_roads
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.pairing import find_files, pairing_key
 from navgpt_lite.imagery.scene import open_scene

@@ -13,7 +13,7 @@ from PIL import Image
 
 from navgpt_lite.cli import main
 from navgpt_lite.dataset.builder import build_dataset
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery import web
 from navgpt_lite.roads.captions import NO_ROADS

@@ -12,7 +12,7 @@ from PIL import Image
 from navgpt_lite.cli import main
 from navgpt_lite.dataset import massachusetts
 from navgpt_lite.dataset.builder import build_dataset
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 
 NAMES = {

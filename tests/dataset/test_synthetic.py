@@ -8,8 +8,8 @@ from PIL import Image
 
 from navgpt_lite.dataset import synthetic
 from navgpt_lite.dataset.landscape import synthetic_scene
-from navgpt_lite.dataset.reader import open_dataset
 from navgpt_lite.dataset.scenes import tile_roads
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads.geometry import degrees, to_shapely
 from navgpt_lite.roads.types import lines_of

@@ -2,8 +2,7 @@ import datasets
 import numpy as np
 import pytest
 
-from navgpt_lite.dataset.reader import MANIFEST, open_dataset
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import MANIFEST, make_row, open_dataset, write_dataset
 from navgpt_lite.roads.types import LabelSpec, Road, Sample, TileSpec
 
 VALUES = {"kind": ("main", "track"), "lanes": (1, 2), "lit": (True,), "width": (2.5,)}

@@ -7,7 +7,7 @@ import pytest
 from painted import caption_of
 
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import make_row, write_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.evaluate import as_text
 from navgpt_lite.evaluation.evaluation import evaluate_model

@@ -8,8 +8,7 @@ import shapely
 from painted import score_roads
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.metrics.graph import Network
-from navgpt_lite.metrics.scores import apls, path_similarity, pool, tally_roads
+from navgpt_lite.metrics import Network, apls, path_similarity, pool, tally_roads
 
 
 def lines(*roads):
@@ -159,8 +158,8 @@ def test_sampled_routes_in_small_batches_stay_close_to_the_exact_score(monkeypat
     rng = np.random.default_rng(1)
     truth, proposal = Network.of(town(rng, 18, 0.95)), Network.of(town(rng, 18, 0.75, noise_m=2))
     exact = apls(truth, proposal)
-    monkeypatch.setattr("navgpt_lite.metrics.scores.EXACT_POINTS", 100)
-    monkeypatch.setattr("navgpt_lite.metrics.scores.MAX_TABLE_CELLS", 50_000)
+    monkeypatch.setattr("navgpt_lite.metrics.EXACT_POINTS", 100)
+    monkeypatch.setattr("navgpt_lite.metrics.MAX_TABLE_CELLS", 50_000)
     assert 0 < abs(apls(truth, proposal) - exact) < 0.005
 
 

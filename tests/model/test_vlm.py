@@ -22,7 +22,7 @@ from navgpt_lite.adapters.adapter import SavedModel, save_adapter
 from navgpt_lite.adapters.merging import merge_model
 from navgpt_lite.adapters.publish import write_card
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import make_row, write_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.digits import QUESTIONS
 from navgpt_lite.model.road_model import create_model

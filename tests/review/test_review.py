@@ -19,7 +19,7 @@ from training_runs import command, write_tiles
 
 from navgpt_lite import load_model
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.mapping.job import plan
 from navgpt_lite.roads.geometry import crossings, degrees, length, split_at_junctions, to_segments

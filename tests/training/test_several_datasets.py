@@ -8,8 +8,7 @@ import torch
 from training_runs import SIZE_PX, command, paint, saved_weights, write_tiles
 
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.reader import open_dataset
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import make_row, open_dataset, write_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.recipe import TrainRecipe, load_recipe
 from navgpt_lite.roads.types import LabelSpec, Sample, TileSpec

@@ -12,8 +12,7 @@ from training_runs import ROADS, SIZE_PX, command, paint, saved_weights, write_t
 from navgpt_lite.adapters.adapter import load_model
 from navgpt_lite.adapters.merging import merge_model
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.reader import open_dataset
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import make_row, open_dataset, write_dataset
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.geometry import degrees
 from navgpt_lite.roads.types import LabelSpec, Prediction, Road, Sample, TileSpec, lines_of

@@ -12,8 +12,7 @@ from training_runs import SIZE_PX, command, metrics, paint, saved_weights, write
 
 from navgpt_lite.adapters.adapter import load_model
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.reader import open_dataset
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import make_row, open_dataset, write_dataset
 from navgpt_lite.files import CACHE_VARIABLE
 from navgpt_lite.model.encoders.blip2 import Blip2Encoder
 from navgpt_lite.model.road_model import RoadModel, create_model

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from training_runs import ROADS, SIZE_PX, metrics, write_tiles
 
-from navgpt_lite.dataset.reader import open_dataset
+from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import CACHE_VARIABLE
 from navgpt_lite.model.encoders.encoder import open_encoder

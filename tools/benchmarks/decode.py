@@ -22,7 +22,7 @@ from benchmarks.race import Figures, Race, Work, apart, speedups
 from benchmarks.stock import StockModel
 from benchmarks.workload import Workload
 from navgpt_lite.adapters.adapter import load_model, save_adapter
-from navgpt_lite.dataset.reader import Tiles
+from navgpt_lite.dataset.storage import Tiles
 from navgpt_lite.model.device import autocast
 from navgpt_lite.model.digits import PIECE_END, CaptionWriter, Grammar
 from navgpt_lite.model.head import Features

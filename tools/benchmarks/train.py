@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.race import Figures, Race, Work, apart, speedups
 from benchmarks.stock import IGNORED, StockModel
 from benchmarks.workload import Workload
-from navgpt_lite.dataset.reader import Tiles
+from navgpt_lite.dataset.storage import Tiles
 from navgpt_lite.files import CACHE_VARIABLE
 from navgpt_lite.model.device import autocast
 from navgpt_lite.model.road_model import RoadModel, create_model

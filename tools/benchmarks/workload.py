@@ -13,8 +13,7 @@ from random_checkpoints import write_full_size
 from benchmarks.peak import on_card
 from navgpt_lite.dataset.builder import build_dataset
 from navgpt_lite.dataset.landscape import synthetic_scene
-from navgpt_lite.dataset.reader import TileDataset, open_dataset
-from navgpt_lite.dataset.writer import make_row, write_dataset
+from navgpt_lite.dataset.storage import TileDataset, make_row, open_dataset, write_dataset
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import Recipe, load_recipe
 from navgpt_lite.roads.captions import write_caption

@@ -1,1 +1,0 @@
-"""Scores of a proposed network against the truth, in planar metres."""
