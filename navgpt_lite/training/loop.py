@@ -6,7 +6,9 @@ micro-batches and processes.
 
 import json
 import math
+import pickle
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -15,7 +17,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
@@ -26,6 +28,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
 from navgpt_lite.model.device import pick_device
 from navgpt_lite.model.head import Example, Features
+from navgpt_lite.processes import usable_cores
 from navgpt_lite.terminal import console, log
 from navgpt_lite.training.batches import TileReader, stack
 from navgpt_lite.training.plan import Plan
@@ -38,6 +41,7 @@ MAX_GRADIENT_NORM = 1.0
 METRICS = "metrics.jsonl"
 SMOOTHED_STEPS = 50
 PLAIN_LINE_EVERY_S = 30
+MAX_READERS, CAN_FORK = 8, sys.platform == "linux"
 
 
 def start_accelerator(output: Path, tracker: str | None = None) -> Accelerator:
@@ -81,10 +85,8 @@ class Trainer:
         progress, schedule = self.progress, self.schedule
         first_step, started = progress.step, time.monotonic() - progress.seconds
         self.model.train()
-        for step in range(first_step, schedule.steps):
-            # Not read ahead: a second thread that uses torch slows every CPU operation of this one.
-            batch = self._micro_batches(self.plan.train, schedule.batch(step), Draw.EXAMPLE, step)
-            loss, tokens = self._backward(list(batch))
+        for step, batch in enumerate(self._batches(range(first_step, schedule.steps)), first_step):
+            loss, tokens = self._backward(batch)
             # Saved only now that these weights have given a finite loss.
             if step % schedule.recipe.save_every == 0 and step > first_step:
                 self._save()
@@ -104,6 +106,25 @@ class Trainer:
 
     def _is_over(self) -> bool:
         return self.schedule.share_done(self.progress.step, self.progress.seconds) >= 1
+
+    def _batches(self, steps: range) -> Iterator[list[MicroBatch]]:
+        """Yield each step's tiles. A card that trains on pixels has other processes read ahead."""
+
+        def read(step: int) -> list[MicroBatch]:
+            tiles = self.schedule.batch(step)
+            return list(self._micro_batches(self.plan.train, tiles, Draw.EXAMPLE, step))
+
+        if self.plan.train.tile_bytes or not (self.state.device.type == "cuda" and CAN_FORK):
+            return map(read, steps)
+        readers = torch.utils.data.DataLoader(
+            cast(Any, steps),
+            batch_size=None,
+            collate_fn=lambda step: pickle.dumps(read(cast(int, step))),  # /dev/shm may be small
+            num_workers=min(MAX_READERS, usable_cores()),
+            worker_init_fn=lambda _: signal.signal(signal.SIGTERM, lambda *_: None),
+            multiprocessing_context="fork",
+        )
+        return map(pickle.loads, readers)
 
     def _micro_batches(
         self, reader: TileReader, tiles: list[int], draw: Draw, step: int
