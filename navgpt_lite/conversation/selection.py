@@ -22,16 +22,9 @@ from navgpt_lite.mapping.chunk import is_tile
 from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.mapping.seams import REACH_SHARE
 from navgpt_lite.roads.conflation import as_one_network
-from navgpt_lite.roads.geometry import (
-    TOUCH_PX,
-    clip,
-    ends,
-    from_shapely,
-    length,
-    to_shapely,
-    vertices,
-)
+from navgpt_lite.roads.geometry import clip, ends, from_shapely, length, to_shapely, vertices
 from navgpt_lite.roads.topology import (
+    TOUCH_PX,
     as_parts_of,
     as_shapes,
     components,

@@ -19,7 +19,8 @@ from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.review.store import Change, Proposal, Store, Verdict
 from navgpt_lite.roads import geometry, topology
 from navgpt_lite.roads.conflation import conflate
-from navgpt_lite.roads.geometry import TOUCH_PX, degrees, ends, to_pieces, to_shapely, vertices
+from navgpt_lite.roads.geometry import degrees, ends, to_pieces, to_shapely, vertices
+from navgpt_lite.roads.topology import TOUCH_PX
 from navgpt_lite.roads.types import Line, Lines, Point, Road, Roads, Value, lines_of
 from navgpt_lite.vectors.export import SceneRoads
 
@@ -70,7 +71,8 @@ class District:
 
     def accepted(self) -> SceneRoads:
         roads: Roads = [*self.having("accepted")]
-        return SceneRoads(self.scene, roads, self._known_roads, self.known.junctions(roads))
+        junctions = self.known.junctions(list(degrees(lines_of(roads))))
+        return SceneRoads(self.scene, roads, self._known_roads, junctions)
 
     def on_imagery(self) -> SceneRoads:
         """Return the accepted and the visible known roads, without the map's offset."""

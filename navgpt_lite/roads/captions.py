@@ -21,9 +21,9 @@ NO_ROADS = "No roads found"
 _NUMBER = r"[0-9]{1,9}"
 _POINT = rf" ?\( ?{_NUMBER} ?, ?{_NUMBER} ?\) ?"
 _ROAD = rf" ?\[{_POINT}(?:,{_POINT})++\] ?"
-_OPENING = re.compile(rf"Found ({_NUMBER}) roads?\. Image coordinates are as follows: ?")
-_ROADS = re.compile(rf"\[{_ROAD}(?:,{_ROAD})*+\]")
-_QUOTED_CHARACTERS = 80
+_CAPTION = re.compile(
+    rf"Found ({_NUMBER}) roads?\. Image coordinates are as follows: ?\[({_ROAD}(?:,{_ROAD})*+)\]"
+)
 
 
 def write_caption(answer: Sample | Prediction) -> str:
@@ -39,32 +39,16 @@ def write_caption(answer: Sample | Prediction) -> str:
 def parse_caption(text: str) -> Sample:
     """Read a caption. White space, such as a line break before the coordinates, is free."""
     text = " ".join(text.split())
-    if text == ROAD_FOUND:
-        return Sample([], unlocated=True)
-    if text == NO_ROADS:
-        return Sample([])
-    opening = _OPENING.match(text)
-    if not opening:
-        raise _malformed(
-            text,
-            f'should be "{ROAD_FOUND}", "{NO_ROADS}" or '
-            '"Found N roads. Image coordinates are as follows: [[(x, y), (x, y)], ...]"',
+    if text in (ROAD_FOUND, NO_ROADS):
+        return Sample([], unlocated=text == ROAD_FOUND)
+    quoted = repr(text[:80] + "..." if text[80:] else text)
+    if not (caption := _CAPTION.fullmatch(text)):
+        raise UserError(
+            f'the caption {quoted} should be "{ROAD_FOUND}", "{NO_ROADS}" or a list of roads, each '
+            'of two or more points in whole pixels from 0: "Found 1 road. Image coordinates are as '
+            'follows: [[(219, 114), (283, 271)]]".'
         )
-    listed = text[opening.end() :]
-    if not _ROADS.fullmatch(listed):
-        raise _malformed(
-            text,
-            "should end with a list of roads such as [[(219, 114), (283, 271)]], each of two or "
-            "more points in whole pixels from 0",
-        )
-    roads = [
-        np.array(re.findall(_NUMBER, road), float).reshape(-1, 2) for road in listed.split("[")[2:]
-    ]
-    if len(roads) != int(opening[1]):
-        raise _malformed(text, f"counts {opening[1]} but lists {len(roads)}; make the two agree")
-    return Sample([Road(line) for line in roads])
-
-
-def _malformed(text: str, fault: str) -> UserError:
-    quoted = text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
-    return UserError(f"the caption {quoted!r} {fault}.")
+    count, roads = int(caption[1]), caption[2].split("[")[1:]
+    if count != len(roads):
+        raise UserError(f"the caption {quoted} counts {count} but lists {len(roads)} roads.")
+    return Sample([Road(np.array(re.findall(_NUMBER, one), float).reshape(-1, 2)) for one in roads])

@@ -14,23 +14,9 @@ import shapely
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from navgpt_lite.roads import topology
-from navgpt_lite.roads.geometry import (
-    TOUCH_PX,
-    Points,
-    degrees,
-    distances,
-    ends,
-    from_shapely,
-    length,
-    sizes,
-    split_at_junctions,
-    to_pieces,
-    to_segments,
-    to_shapely,
-    vertices,
-)
-from navgpt_lite.roads.topology import as_shapes, insert_junctions, merge_at, move_nodes
+from navgpt_lite.roads import geometry, topology
+from navgpt_lite.roads.geometry import Points, degrees, ends, length, to_shapely, vertices
+from navgpt_lite.roads.topology import TOUCH_PX, as_shapes, insert_junctions, merge_at, move_nodes
 from navgpt_lite.roads.types import Lines, Point, Road, Roads, lines_of
 
 REACH_M = 8.0  # how far from a known road a model may draw it: its offset, and half its width
@@ -42,7 +28,8 @@ SAME_NODE = 0.5  # nodes that are nearer become one, so no new road is shorter
 STUB = 2  # a dead end must lead this far away from the known roads
 SHOULDER = 1.5  # and a road between two of their points this far, unless it closes a gap
 AHEAD_COSINE = 0.7
-SURFACE = ("ground", "mixed", "motorway")  # the levels that are neither raised nor sunk
+JOINABLE = "ground", "mixed"
+SURFACE = *JOINABLE, "motorway"  # the levels that are neither raised nor sunk
 NOWHERE = (1e12, 1e12)  # keeps a tree of points from being empty
 
 
@@ -72,14 +59,14 @@ class KnownLines:
         shapes, levels = to_shapely(self.lines), np.array(list(map(level_of, self.roads)), str)
         self._tree = shapely.STRtree(shapes)
         self._level = shapely.STRtree(shapes[levels == "ground"])
-        self._is_joinable = np.isin(levels, ("ground", "mixed"))
+        self._is_joinable = np.isin(levels, JOINABLE)
         self.apart = shapely.STRtree(shapes[~self._is_joinable])
         self.is_motorway = levels[~self._is_joinable] == "motorway"
 
     @cached_property
     def nodes(self) -> KDTree:
         """The ends and junctions of the roads, where all of those are on the ground."""
-        tips = list(degrees(self.lines + split_at_junctions(self.lines)))
+        tips = list(degrees(self.lines + geometry.split_at_junctions(self.lines)))
         shared = self.apart.query(as_shapes(tips), "dwithin", TOUCH_PX)[0]
         return KDTree([*np.delete(np.reshape(tips, (-1, 2)), shared, axis=0), NOWHERE])
 
@@ -95,24 +82,21 @@ class KnownLines:
 
     def level_in(self, box: shapely.Polygon) -> Lines:
         """Return the lines to show a model. It is to draw on across the others."""
-        return from_shapely(self._level.geometries[np.sort(self._level.query(box))])
+        return geometry.from_shapely(self._level.geometries[np.sort(self._level.query(box))])
 
     def level_crossings(self, lines: Lines) -> Points:
         own, other = self._level.query(shapes := to_shapely(lines), "intersects")
         return shapely.get_coordinates(shapes[own] & self._level.geometries[other])
 
-    def junctions(self, roads: Roads) -> Junctions:
-        """Return where the ends of new roads meet the known ones."""
-        return self._junctions(list(degrees(lines_of(roads))))
-
     def touching(self, points: Iterable[Point]) -> set[Point]:
-        return set(self._junctions(list(points)))
+        return set(self.junctions(list(points)))
 
-    def _junctions(self, points: list[Point]) -> Junctions:
+    def junctions(self, points: list[Point]) -> Junctions:
+        """Return where those of `points` that can be junctions lie on the known roads."""
         found: dict[Point, list[Junction]] = {}
         pairs = self._tree.query(as_shapes(points), "dwithin", TOUCH_PX)
         for point, owner in pairs[:, self._is_joinable[pairs[1]]].T:
-            along = distances(self.lines[owner])
+            along = geometry.distances(self.lines[owner])
             at = self._tree.geometries[owner].project(shapely.Point(points[point]))
             position = float(np.interp(at, along, np.arange(len(along))))
             position = round(position) if abs(along[round(position)] - at) <= TOUCH_PX else position
@@ -124,7 +108,7 @@ class KnownLines:
 
     def clearances(self, lines: Lines) -> NDArray[np.float64]:
         """Return how far each line gets from all that is mapped."""
-        pieces, owners = to_pieces(lines, self.reach_px / 2)
+        pieces, owners = geometry.to_pieces(lines, self.reach_px / 2)
         probes, farthest_px = shapely.points(pieces.reshape(-1, 2)), np.zeros(len(lines))
         tree = shapely.STRtree(to_shapely(self.mapped))
         gaps_px = tree.query_nearest(probes, return_distance=True, all_matches=False)[1]
@@ -136,10 +120,11 @@ class KnownLines:
         ahead_px, joined = AHEAD * self.reach_px, self.touching(degrees(lines))
         gaps = topology.find_gaps(lines, ahead_px, ahead_px, joined, self.lines)
         gaps = gaps.shortest(gaps.targets >= len(lines))
-        tips, is_near = gaps.links[:, 0], sizes(gaps.links) <= ASIDE * self.reach_px
+        tips, is_near = gaps.links[:, 0], geometry.sizes(gaps.links) <= ASIDE * self.reach_px
         places = np.where(is_near[:, None], gaps.links[:, 1], NOWHERE)
         # An end that does not face the nearest point goes straight on, if that meets a road.
-        ray = np.where(is_near, np.where(gaps.cosines > AHEAD_COSINE, 0, MERGING), AHEAD)[:, None]
+        cosines = (topology.unit(gaps.links[:, 1] - tips) * gaps.headings).sum(axis=1)
+        ray = np.where(is_near, np.where(cosines > AHEAD_COSINE, 0, MERGING), AHEAD)[:, None]
         rays = shapely.linestrings(np.stack([tips, tips + gaps.headings * ray * self.reach_px], 1))
         tip, line = self._tree.query(rays, "intersects")
         hits = rays[tip] & self._tree.geometries[line]
@@ -155,10 +140,8 @@ class KnownLines:
         gaps_px, nearest = KDTree(stops).query(tips + headings * self.reach_px / 2)
         for n in np.flatnonzero(gaps_px < ASIDE * self.reach_px):
             road, heading = self.dead_ends[stops[nearest[n]]]
-            is_in_line = (
-                heading @ headings[n] < -AHEAD_COSINE and length(lines[owners[n]]) > ahead_px
-            )
-            if is_in_line or level_of(road) in ("ground", "mixed"):
+            faces = heading @ headings[n] < -AHEAD_COSINE
+            if level_of(road) in JOINABLE or (faces and length(lines[owners[n]]) > ahead_px):
                 found[vertices(tips[[n]])[0]] = stops[nearest[n]]
         return found
 
@@ -199,7 +182,8 @@ def conflate(drawn: Roads, known: KnownLines, overpasses: bool) -> Conflation:
         roads = _attached(roads, known.landings(lines_of(roads)), known)
         roads = _pruned(_through(roads, _unmet_nodes(roads, known, overpasses), known), known)
     roads = _without_slivers(roads, known)
-    return Conflation(sorted(roads, key=lambda road: -road.confidence), known.junctions(roads))
+    junctions = known.junctions(list(degrees(lines_of(roads))))
+    return Conflation(sorted(roads, key=lambda road: -road.confidence), junctions)
 
 
 def as_one_network(new: Roads, known: Roads) -> tuple[Roads, Roads]:
@@ -209,9 +193,9 @@ def as_one_network(new: Roads, known: Roads) -> tuple[Roads, Roads]:
 
 
 def _subtracted(drawn: Roads, known: KnownLines) -> Roads:
-    pieces, owners = to_pieces(lines_of(drawn), PIECE * known.reach_px)
-    is_new = np.ones(len(pieces), bool)
-    is_new[topology.find_copies(pieces, to_segments(known.mapped)[0], known.reach_px)[0]] = False
+    pieces, owners = geometry.to_pieces(lines_of(drawn), PIECE * known.reach_px)
+    copied = topology.find_copies(pieces, geometry.to_segments(known.mapped)[0], known.reach_px)[0]
+    is_new = ~np.isin(np.arange(len(pieces)), copied)
     return merge_at(*topology.keep_pieces(drawn, pieces, owners, is_new))
 
 
@@ -222,7 +206,7 @@ def _linked_across(roads: Roads, known: KnownLines) -> Roads:
     owners, tips, ahead = topology.dead_ends(lines, AHEAD * reach_px, joined)
     pairs = KDTree(tips).query_pairs(MERGING * reach_px, output_type="ndarray")
     links, taken = Roads(), set[int]()
-    for a, b in pairs[np.argsort(sizes(tips[pairs]))].tolist():
+    for a, b in pairs[np.argsort(geometry.sizes(tips[pairs]))].tolist():
         link, step = shapely.LineString(tips[[a, b]]), tips[b] - tips[a]
         aside_px = math.dist(step, max(0, step @ ahead[a]) * ahead[a])
         faces = ahead[a] @ ahead[b] < -AHEAD_COSINE and aside_px < reach_px
@@ -255,13 +239,8 @@ def _through(roads: Roads, points: list[Point], known: KnownLines) -> Roads:
 
 def _without_overshoots(roads: Roads, known: KnownLines) -> Roads:
     joined, free = _classify_nodes(roads, known)
-    return [
-        road
-        for road in roads
-        if length(road.line) >= STUB * known.reach_px
-        or joined.isdisjoint(ends(road.line))
-        or free.isdisjoint(ends(road.line))
-    ]
+    spurs = {r for r in roads if joined & set(ends(r.line)) and free & set(ends(r.line))}
+    return [r for r in roads if r not in spurs or length(r.line) >= STUB * known.reach_px]
 
 
 def _unmet_nodes(roads: Roads, known: KnownLines, only_dead_ends: bool) -> list[Point]:

@@ -15,7 +15,6 @@ Points = NDArray[np.float64]  # (points, 2)
 Segments = NDArray[np.float64]  # (segments, 2 ends, 2)
 Indices = NDArray[np.intp]
 
-TOUCH_PX = 0.01  # places this near are the same place
 CAPTION_TOLERANCE_PX = 1.5  # above the staircase of a line traced from pixels
 END_SHARE = 5e-7  # a point this near a segment's end is that end, bit for bit
 
@@ -59,8 +58,13 @@ def from_shapely(
 ) -> Lines:
     """Return one road for each part of shapely lines."""
     points, owners = shapely.get_coordinates(shapely.get_parts(lines), return_index=True)
-    bounds = np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()
-    return [points[start:stop] for start, stop in pairwise(bounds)]
+    return [points[run] for run in runs(owners)]
+
+
+def runs(labels: Indices) -> list[slice]:
+    """Return each run of equal labels, which are 0 or more."""
+    bounds = np.flatnonzero(np.diff(labels, prepend=-1, append=-1)).tolist()
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
 
 
 def transformed(roads: Lines, convert: Callable[[Points], Points]) -> Lines:
@@ -158,8 +162,8 @@ def clip(roads: Lines, box: Box) -> Lines:
     segments, owners = segments[inside], owners[inside]
     cut = between(segments, shares).clip(low, high)
     breaks = (owners[1:] != owners[:-1]) | (cut[1:, 0] != cut[:-1, 1]).any(axis=1)
-    runs = np.split(cut, np.flatnonzero(breaks) + 1) if len(cut) else []
-    parts = [np.concatenate([run[:1, 0], run[:, 1]]) for run in runs]
+    chains = np.split(cut, np.flatnonzero(breaks) + 1) if len(cut) else []
+    parts = [np.concatenate([chain[:1, 0], chain[:, 1]]) for chain in chains]
     return [part for part in parts if (part != part[0]).any()]
 
 
@@ -168,8 +172,7 @@ def simplify(roads: Lines, tolerance_px: float) -> Lines:
 
     Split at junctions first: a junction in the middle of a road is a vertex like any other.
     """
-    # GEOS may move the first vertex of a closed line, so a loop is simplified as two halves.
-    halves = [_halves(road) if _is_loop(road) else [road] for road in roads]
+    halves = list(map(_halves, roads))
     lines = to_shapely([half for road in halves for half in road])
     simple = iter(from_shapely(shapely.simplify(lines, tolerance_px, preserve_topology=False)))
     return [
@@ -193,25 +196,20 @@ def canonical(roads: Lines, size_px: int) -> Lines:
         roads = result
 
 
-def _is_loop(road: Line) -> bool:
-    return len(road) > 2 and len(set(ends(road))) == 1
-
-
-def _halves(loop: Line) -> Lines:
-    farthest = 1 + np.hypot(*(loop[1:-1] - loop[0]).T).argmax()
-    return [loop[: farthest + 1], loop[farthest:]]
-
-
-def _reading_order(road: Line) -> list[list[float]]:
-    return road[:, ::-1].tolist()
+def _halves(road: Line) -> Lines:
+    """Cut a loop in two, since GEOS may move the first vertex of a closed line."""
+    if len(road) == 2 or len(set(ends(road))) == 2:
+        return [road]
+    farthest = 1 + np.hypot(*(road[1:-1] - road[0]).T).argmax()
+    return [road[: farthest + 1], road[farthest:]]
 
 
 def _ordered(roads: Lines) -> Lines:
-    degree = degrees(roads)
-    turned = []
+    degree, turned = degrees(roads), []
     for road in roads:
-        if _is_loop(road) and degree[ends(road)[0]] == 2:  # a lone ring starts at its top
-            top = np.lexsort(road[:-1].T)[0]
-            road = np.concatenate([road[top:-1], road[: top + 1]])
-        turned.append(min(road, road[::-1], key=_reading_order).copy())
-    return sorted(turned, key=_reading_order)
+        points = road[:, ::-1].tolist()  # with y first, they sort in reading order
+        if points[0] == points[-1] and degree[ends(road)[0]] == 2:  # a lone ring starts at its top
+            top = points.index(min(points))
+            points = points[top:-1] + points[: top + 1]
+        turned.append(min(points, points[::-1]))
+    return [np.array(points)[:, ::-1].copy() for points in sorted(turned)]

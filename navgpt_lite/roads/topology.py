@@ -4,7 +4,7 @@ Roads meet only where they share a vertex exactly. Places within `TOUCH_PX` are 
 """
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from itertools import compress, pairwise
 from typing import NamedTuple
@@ -12,101 +12,17 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 import shapely
-from more_itertools import map_reduce
+from more_itertools import flatten, map_reduce
 from numpy.typing import NDArray
 from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
-from navgpt_lite.roads.geometry import (
-    TOUCH_PX,
-    Indices,
-    Points,
-    Segments,
-    degrees,
-    ends,
-    from_shapely,
-    length,
-    merge_lines,
-    project,
-    simplify,
-    sizes,
-    split_at_junctions,
-    to_pieces,
-    to_segments,
-    to_shapely,
-    vertices,
-)
-from navgpt_lite.roads.types import Line, Lines, Point, Road, Roads, Value, lines_of
+from navgpt_lite.roads import geometry
+from navgpt_lite.roads.geometry import Indices, Points, Segments, degrees, ends, length, to_shapely
+from navgpt_lite.roads.types import Line, Lines, Point, Road, Roads, lines_of
 
-PIECE_PX = 2.0
-
-
-def inherit(lines: Lines, sources: Roads, shortest_px: float = 3 * PIECE_PX) -> Roads:
-    """Return `lines` as roads, with the confidence and attributes of the nearest `sources`.
-
-    A line is split where an attribute changes, unless that would be right for less than
-    `shortest_px` more of it. Lines of no length are left out.
-    """
-    pieces, owners = to_pieces(lines, PIECE_PX)
-    source_pieces, source_of = to_pieces(lines_of(sources), PIECE_PX)
-    if not (len(pieces) and len(source_pieces)):
-        return [Road(lines[owner]) for owner in np.unique(owners)]
-    nearest = source_of[KDTree(source_pieces.mean(axis=1)).query(pieces.mean(axis=1))[1]]
-    confidence = np.array([road.confidence for road in sources])[nearest]
-    names = dict.fromkeys(name for road in sources for name in road.attributes)
-    columns = {name: _column(sources, name) for name in names}
-
-    roads = []
-    for start, stop in _runs(owners[:, None]):
-        own, lengths = pieces[start:stop], sizes(pieces[start:stop])
-        votes = {name: table[nearest[start:stop]] for name, (_, table) in columns.items()}
-        chosen = {name: _viterbi(v * lengths[:, None], shortest_px) for name, v in votes.items()}
-        for first, last in _runs(np.column_stack([owners[start:stop], *chosen.values()])):
-            part = slice(first, last)
-            weights = lengths[part] / lengths[part].sum()
-            attributes, certainty = {}, {}
-            for name, codes in chosen.items():
-                if (value := columns[name][0][codes[first]]) is not None:
-                    attributes[name] = value
-                    if name in sources[nearest[start + first]].attribute_confidence:
-                        certainty[name] = float(weights @ votes[name][part, codes[first]])
-            line = lines[owners[start]]
-            if last - first < len(own):
-                (line,) = simplify([np.vstack([own[part, 0], own[last - 1, 1]])], TOUCH_PX)
-            mean = min(1.0, float(weights @ confidence[start:stop][part]))
-            roads.append(Road(line, mean, attributes, certainty))
-    return roads
-
-
-def _column(roads: Roads, name: str) -> tuple[list[Value | None], NDArray[np.float64]]:
-    """Return an attribute's values, and each road's vote for them as (roads, values)."""
-    codes: dict[Value | None, int] = {}
-    own = [codes.setdefault(road.attributes.get(name), len(codes)) for road in roads]
-    votes = np.zeros((len(roads), len(codes)))
-    votes[np.arange(len(roads)), own] = [road.attribute_confidence.get(name, 1) for road in roads]
-    return list(codes), votes
-
-
-def _viterbi(votes: NDArray[np.float64], change_cost: float) -> NDArray[np.intp]:
-    """Return the value for each row that wins the most votes, less a cost a change (Viterbi)."""
-    totals = votes.sum(axis=0)
-    if totals.sum() - totals.max() <= change_cost:
-        return np.full(len(votes), totals.argmax())
-    best = votes.copy()
-    for before, now in pairwise(best):
-        now += np.maximum(before, before.max() - change_cost)
-    path = [best[-1].argmax()]
-    for row in best[-2::-1]:
-        path.append(path[-1] if row[path[-1]] >= row.max() - change_cost else row.argmax())
-    return np.array(path[::-1])
-
-
-def _runs(rows: NDArray[np.intp]) -> Iterator[tuple[int, int]]:
-    """Yield the start and stop of each run of equal rows."""
-    changes = np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1
-    return pairwise([0, *changes.tolist(), len(rows)])
-
-
+TOUCH_PX = 0.01
+PIECE_PX = 2.0  # attributes are carried over in pieces this long
 PARALLEL_COSINE = 0.85  # two lines within about 30 degrees may be one road
 DOUBLE_SHARE = 0.6  # of the snapping distance: parallel lines nearer than this are one road
 OVERHANG_SHARE = 0.3  # of the distance to a copy: how far past its ends a segment counts at a bend
@@ -138,8 +54,16 @@ def insert_vertices(
 
 def split_at(line: Line, nodes: Container[Point]) -> Lines:
     """Cut a line at those of its vertices that are among `nodes`."""
-    inner = [number for number, point in enumerate(vertices(line)[1:-1], 1) if point in nodes]
+    inner = [n for n, point in enumerate(geometry.vertices(line)[1:-1], 1) if point in nodes]
     return [line[start : stop + 1] for start, stop in pairwise([0, *inner, len(line) - 1])]
+
+
+def split_roads(roads: Roads, points: Points) -> tuple[dict[Road, Roads], Points]:
+    """Return the parts of each road that runs through any of `points`, and the points as moved."""
+    lines, points = insert_vertices(lines_of(roads), points)
+    nodes = set(geometry.vertices(points))
+    parts = {road: split_at(line, nodes) for road, line in zip(roads, lines, strict=True)}
+    return {road: list(map(road.along, own)) for road, own in parts.items() if own[1:]}, points
 
 
 def insert_junctions(
@@ -158,13 +82,9 @@ def insert_junctions(
         if math.dist(nearest, foot) < merge_px:
             foot[:] = nearest
         nodes[owner].append(tuple(foot))
-    lines, feet = insert_vertices([roads[owner].line for owner in nodes], feet)
-    node_of = dict(zip((points[number] for number in near), vertices(feet), strict=True))
-    parts, cuts = [[road] for road in roads], set(node_of.values())
-    for owner, line in zip(nodes, lines, strict=True):
-        if len(own := split_at(line, cuts)) > 1:
-            parts[owner] = list(map(roads[owner].along, own))
-    return [road for own in parts for road in own], node_of
+    parts, feet = split_roads([roads[owner] for owner in nodes], feet)
+    node_of = dict(zip((points[number] for number in near), geometry.vertices(feet), strict=True))
+    return [part for road in roads for part in parts.get(road, [road])], node_of
 
 
 class Gaps(NamedTuple):
@@ -175,15 +95,11 @@ class Gaps(NamedTuple):
     sources: Indices  # the dead end's line
     targets: Indices  # the segment's line
 
-    @property
-    def cosines(self) -> NDArray[np.float64]:
-        """How nearly straight ahead of its dead end each link runs."""
-        return (unit(self.links[:, 1] - self.links[:, 0]) * self.headings).sum(axis=1)
-
     def shortest(self, usable: NDArray[np.bool_]) -> "Gaps":
         """Return the shortest usable link of each dead end."""
-        tips = np.unique(self.links[usable, 0], axis=0, return_inverse=True)[1]
-        best = np.flatnonzero(usable)[first_of_each(tips.ravel(), sizes(self.links[usable]))]
+        links = self.links[usable]
+        tips = np.unique(links[:, 0], axis=0, return_inverse=True)[1].ravel()
+        best = np.flatnonzero(usable)[first_of_each(tips, geometry.sizes(links))]
         return Gaps._make(column[best] for column in self)
 
 
@@ -196,36 +112,30 @@ def find_gaps(
 ) -> Gaps:
     """Link each of the `dead_ends` to every segment of `lines` and `others` within `max_px`."""
     sources, tips, ahead = dead_ends(lines, back_px, settled)
-    segments, owners = to_segments([*lines, *others])
+    segments, owners = geometry.to_segments([*lines, *others])
     tree = shapely.STRtree(shapely.linestrings(segments))
     tip, segment = tree.query(shapely.points(tips), "dwithin", max_px)
-    links = np.stack([tips[tip], project(tips[tip], segments[segment])[0]], axis=1)
+    links = np.stack([tips[tip], geometry.project(tips[tip], segments[segment])[0]], axis=1)
     return Gaps(links, ahead[tip], sources[tip], owners[segment])
 
 
 def dead_ends(
     lines: Lines, back_px: float, settled: Container[Point] = ()
 ) -> tuple[Indices, Points, Points]:
-    """Return the line, the tip and the heading of each dead end that is not `settled`."""
+    """Return each dead end that is not `settled`: its line, tip, and heading over `back_px`."""
     degree, tips = degrees(lines), [end for line in lines for end in ends(line)]
     found = np.flatnonzero([degree[tip] == 1 and tip not in settled for tip in tips])
-    ways = [lines[end // 2][:: -1 if end % 2 else 1] for end in found]
-    return found // 2, np.reshape(tips, (-1, 2))[found], headings(ways, back_px)
-
-
-def headings(lines: Lines, back_px: float) -> Points:
-    """Return the direction in which each line runs out at its start, over its first `back_px`."""
-    places = shapely.line_interpolate_point(to_shapely(lines), [[0], [back_px]])
-    return unit(shapely.get_coordinates(places[0]) - shapely.get_coordinates(places[1]))
+    inwards = to_shapely([lines[end // 2][:: -1 if end % 2 else 1] for end in found])
+    behind = shapely.get_coordinates(shapely.line_interpolate_point(inwards, back_px))
+    places = np.reshape(tips, (-1, 2))[found]
+    return found // 2, places, unit(places - behind)
 
 
 def add_links(lines: Lines, links: Lines) -> Lines:
     """Return the network with `links`, whose ends lie on its lines, split at junctions."""
     lines, tips = insert_vertices(lines, np.reshape([link[[0, -1]] for link in links], (-1, 2)))
-    joined = [
-        np.vstack([a, x[1:-1], b]) for x, (a, b) in zip(links, tips.reshape(-1, 2, 2), strict=True)
-    ]
-    return split_at_junctions(lines + joined)
+    joined = [np.vstack([tips[2 * n], x[1:-1], tips[2 * n + 1]]) for n, x in enumerate(links)]
+    return geometry.split_at_junctions(lines + joined)
 
 
 def join_dead_ends(lines: Lines, snap_px: float) -> Lines:
@@ -290,7 +200,7 @@ def find_copies(pieces: Segments, others: Segments, max_px: float) -> tuple[Indi
     middles = pieces.mean(axis=1)
     tree = shapely.STRtree(shapely.linestrings(others))
     piece, other = tree.query(shapely.points(middles), "dwithin", max_px)
-    feet = project(middles[piece], others[other])[0]
+    feet = geometry.project(middles[piece], others[other])[0]
     heading, own = (unit(s[:, 1] - s[:, 0]) for s in (others[other], pieces[piece]))
     offset = feet - middles[piece]
     parallel = abs((heading * own).sum(axis=1)) > PARALLEL_COSINE
@@ -304,12 +214,11 @@ def keep_pieces(
     roads: Roads, pieces: Segments, owners: Indices, keep: NDArray[np.bool_]
 ) -> tuple[Roads, list[Point]]:
     """Return the runs of kept pieces as roads, and the points at which something was cut off."""
-    starts = np.flatnonzero(np.diff(2 * owners + keep, prepend=-1, append=-1)).tolist()
-    runs = [np.vstack([pieces[a:b, 0], pieces[b - 1, 1]]) for a, b in pairwise(starts)]
-    is_kept = keep[starts[:-1]]
-    lines = simplify(list(compress(runs, is_kept)), TOUCH_PX)
-    lost = degrees(list(compress(runs, ~is_kept)))
-    parts = [roads[n].along(x) for n, x in zip(owners[starts[:-1]][is_kept], lines, strict=True)]
+    found = geometry.runs(2 * owners + keep)
+    kept = [run for run in found if keep[run.start]]
+    lines = geometry.simplify([_chained(pieces[run]) for run in kept], TOUCH_PX)
+    lost = degrees([_chained(pieces[run]) for run in found if not keep[run.start]])
+    parts = [roads[owners[run.start]].along(line) for run, line in zip(kept, lines, strict=True)]
     return parts, [end for end in degrees(lines) if end in lost]
 
 
@@ -347,11 +256,66 @@ def merge_at(roads: Roads, joints: Iterable[Point], tolerance_px: float = TOUCH_
             chain_of.merge(a, b)
             lines[chain_of[a]] = np.vstack([one[::-1], other[1:]])
             chains[chain_of[a]] = chains.pop(a) + chains.pop(b)
-    return [
-        road
-        for n, own in chains.items()
-        for road in (inherit(simplify([lines[n]], tolerance_px), own, math.inf) if own[1:] else own)
-    ]
+    for n, parts in chains.items():
+        if len(parts) > 1:
+            chains[n] = inherit(geometry.simplify([lines[n]], tolerance_px), parts, np.inf)
+    return list(flatten(chains.values()))
+
+
+def inherit(lines: Lines, sources: Roads, shortest_px: float = 3 * PIECE_PX) -> Roads:
+    """Return `lines` as roads, with the confidence and attributes of the nearest `sources`.
+
+    A line is split where an attribute changes, unless that would be right for less than
+    `shortest_px` more of it. Lines of no length are left out.
+    """
+    pieces, owners = geometry.to_pieces(lines, PIECE_PX)
+    source_pieces, source_of = geometry.to_pieces(lines_of(sources), PIECE_PX)
+    if not (len(pieces) and len(source_pieces)):
+        return [Road(lines[owner]) for owner in np.unique(owners)]
+    nearest = source_of[KDTree(source_pieces.mean(axis=1)).query(pieces.mean(axis=1))[1]]
+    confidence = np.array([road.confidence for road in sources])[nearest]
+    lengths, piece_counts = geometry.sizes(pieces), np.bincount(owners)
+
+    # Each piece votes for its source's value, and each line takes the values that suit its votes.
+    columns, is_cut = {}, np.diff(owners) != 0
+    for name in dict.fromkeys(name for road in sources for name in road.attributes):
+        values = list(dict.fromkeys(road.attributes.get(name) for road in sources))
+        own = [values.index(road.attributes.get(name)) for road in sources]
+        votes = np.zeros((len(sources), len(values)))
+        votes[range(len(own)), own] = [road.attribute_confidence.get(name, 1) for road in sources]
+        votes = votes[nearest]
+        weighted = (votes[run] * lengths[run, None] for run in geometry.runs(owners))
+        codes = np.concatenate([_viterbi(rows, shortest_px) for rows in weighted])
+        columns[name], is_cut = (values, codes, votes), is_cut | (np.diff(codes) != 0)
+
+    roads = []
+    for run in geometry.runs(np.append(0, is_cut.cumsum())):
+        first, weights = run.start, lengths[run] / lengths[run].sum()
+        attributes, certainty = {}, {}
+        for name, (values, codes, votes) in columns.items():
+            if (value := values[codes[first]]) is not None:
+                attributes[name] = value
+                if name in sources[nearest[first]].attribute_confidence:
+                    certainty[name] = float(weights @ votes[run, codes[first]])
+        line = lines[owners[first]]
+        if len(weights) < piece_counts[owners[first]]:
+            (line,) = geometry.simplify([_chained(pieces[run])], TOUCH_PX)
+        roads.append(Road(line, min(1.0, float(weights @ confidence[run])), attributes, certainty))
+    return roads
+
+
+def _viterbi(votes: NDArray[np.float64], change_cost: float) -> Indices:
+    """Return the value for each row that wins the most votes, less a cost for each change."""
+    totals = votes.sum(axis=0)
+    if totals.sum() - totals.max() <= change_cost:
+        return np.full(len(votes), totals.argmax())
+    best = votes.copy()
+    for before, now in pairwise(best):
+        now += np.maximum(before, before.max() - change_cost)
+    path = [best[-1].argmax()]
+    for row in best[-2::-1]:
+        path.append(path[-1] if row[path[-1]] >= row.max() - change_cost else row.argmax())
+    return np.array(path[::-1])
 
 
 def components(lines: Lines) -> list[Lines]:
@@ -397,27 +361,31 @@ def _drop_spurs(lines: Lines, min_px: float, settled: Container[Point] = ()) -> 
         or length(line) >= min_px
         or any(end in settled for end in ends(line))
     ]
-    return merge_lines(kept) if len(kept) < len(lines) else lines
+    return geometry.merge_lines(kept) if len(kept) < len(lines) else lines
 
 
 def _contract(lines: Lines, links: Lines) -> Lines:
     """Make one vertex, at their centre, of each group of vertices that `links` run between."""
     moves = meeting_points(list(map(ends, links)), {})
-    moved = (np.array([moves.get(point, point) for point in vertices(line)]) for line in lines)
-    return split_at_junctions(list(moved)) if links else lines
+    moved = (np.array([moves.get(at, at) for at in geometry.vertices(line)]) for line in lines)
+    return geometry.split_at_junctions(list(moved)) if links else lines
+
+
+def _chained(pieces: Segments) -> Line:
+    return np.vstack([pieces[:, 0], pieces[-1, 1]])
 
 
 def _join_crossings(lines: Lines) -> Lines:
-    return from_shapely(shapely.line_merge(shapely.union_all(to_shapely(lines))))
+    return geometry.from_shapely(shapely.line_merge(shapely.union_all(to_shapely(lines))))
 
 
 def _drop_doubles(lines: Lines, radius_px: float) -> Lines:
     """Drop each stretch that runs beside an earlier one."""
-    pieces, owners = to_pieces(lines, radius_px)
+    pieces, owners = geometry.to_pieces(lines, radius_px)
     middles, heading = pieces.mean(axis=1), unit(pieces[:, 1] - pieces[:, 0])
     early, late = KDTree(middles).query_pairs(1.1 * radius_px, output_type="ndarray").T
     parallel = abs((heading[early] * heading[late]).sum(axis=1)) > PARALLEL_COSINE
     ahead_px = abs(((middles[late] - middles[early]) * heading[early]).sum(axis=1))
-    beside = ahead_px < sizes(pieces[early]) / 2 + sizes(pieces[late]) / 4
+    beside = ahead_px < geometry.sizes(pieces[early]) / 2 + geometry.sizes(pieces[late]) / 4
     is_first = ~np.isin(np.arange(len(pieces)), late[parallel & beside])
     return lines_of(keep_pieces(list(map(Road, lines)), pieces, owners, is_first)[0])

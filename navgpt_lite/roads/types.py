@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from navgpt_lite.errors import UserError
 
+if TYPE_CHECKING:
+    from navgpt_lite.recipe import ModelRecipe
+
 Pixels = NDArray[np.uint8]  # (height, width, 3), RGB
+Point = tuple[float, float]
+Line = NDArray[np.float64]  # (vertices, 2), at least two vertices
+Lines = list[Line]
+Value = str | int | float | bool
 
 DEFAULT_RESOLUTION_M = 1.0
 MIN_TILE_PX, MAX_TILE_PX = 16, 4096
@@ -80,15 +87,6 @@ class WindowGrid:
     max_strides: int = 1  # 1 only for a model that draws single tiles, as loose lines
 
 
-if TYPE_CHECKING:
-    from navgpt_lite.recipe import ModelRecipe
-
-Point = tuple[float, float]
-Line = NDArray[np.float64]  # (vertices, 2), at least two vertices
-Lines = list[Line]
-Value = str | int | float | bool
-
-
 @dataclass(frozen=True, eq=False)
 class Road:
     line: Line
@@ -141,11 +139,13 @@ class LabelSpec:
 
 
 class Predictor(Protocol):
-    @property
-    def tile(self) -> TileSpec: ...
+    """A model in this process, or workers that each hold one."""
 
-    @property
-    def labels(self) -> LabelSpec: ...
+    tile: TileSpec
+    labels: LabelSpec
+    recipe: "ModelRecipe"
+    manifest: dict[str, Any]
+    source: str | None  # the MODEL that it was loaded from, if any
 
     @property
     def fingerprint(self) -> str:
@@ -153,16 +153,6 @@ class Predictor(Protocol):
 
     @property
     def windows(self) -> WindowGrid: ...
-
-    @property
-    def recipe(self) -> "ModelRecipe": ...
-
-    @property
-    def manifest(self) -> dict[str, Any]: ...
-
-    @property
-    def source(self) -> str | None:
-        """The MODEL that it was loaded from, if any."""
 
     def draw(
         self, images: Iterable[Pixels], prompts: Iterable[Prompt] | None = None

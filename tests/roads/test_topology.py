@@ -37,4 +37,4 @@ def test_a_dead_end_is_linked_to_the_nearest_usable_road():
     others = lines([(0, 13), (40, 13)], [(25, 0), (25, 12)])
     gaps = find_gaps(lines([(0, 10), (20, 10)]), 8, 5, settled={(0, 10)}, others=others)
     assert gaps.shortest(gaps.targets > 0).links.tolist() == [[[20, 10], [20, 13]]]
-    assert gaps.shortest(gaps.cosines > 0.9).links.tolist() == [[[20, 10], [25, 10]]]
+    assert gaps.shortest(gaps.targets == 2).links.tolist() == [[[20, 10], [25, 10]]]
