@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.imagery.finding import find_images
+    from navgpt_lite.imagery.pairing import find_images
     from navgpt_lite.vectors.formats import find_road_files
 
     # A wrong path is reported before the model's weights are fetched.

@@ -27,7 +27,7 @@ from navgpt_lite.conversation.selection import STATUS, RoadTable, bare
 from navgpt_lite.conversation.view import METRES, Part, Place, View
 from navgpt_lite.conversation.vocabulary import VOCABULARY, Legend
 from navgpt_lite.errors import UserError, naming_keywords
-from navgpt_lite.imagery.finding import find_images, is_service
+from navgpt_lite.imagery.pairing import find_images, is_service
 from navgpt_lite.imagery.scene import ImageSource
 from navgpt_lite.mapping.mapper import USUAL_TILE_M
 from navgpt_lite.mapping.region import MapKeywords, MapOptions, Region

@@ -26,7 +26,7 @@ from navgpt_lite.conversation.query import Query
 from navgpt_lite.conversation.selection import STATUS
 from navgpt_lite.conversation.view import Place, View
 from navgpt_lite.errors import UserError, printable
-from navgpt_lite.imagery.finding import is_url
+from navgpt_lite.imagery.pairing import is_url
 from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR
 from navgpt_lite.roads.types import Lines
 from navgpt_lite.terminal import console

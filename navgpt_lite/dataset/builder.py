@@ -25,8 +25,7 @@ from navgpt_lite.dataset.storage import (
 )
 from navgpt_lite.errors import UserError, naming_keywords, printable
 from navgpt_lite.imagery.crs import parse_crs
-from navgpt_lite.imagery.finding import find_images, find_service, is_tile_folder
-from navgpt_lite.imagery.pairing import Paths, separate
+from navgpt_lite.imagery.pairing import Paths, find_images, find_service, is_tile_folder, separate
 from navgpt_lite.imagery.scene import open_scene
 from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.types import DEFAULT_RESOLUTION_M, LabelSpec, TileSpec

@@ -13,9 +13,8 @@ from rasterio.crs import CRS
 from navgpt_lite.dataset.storage import attribute_values
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT
-from navgpt_lite.imagery.finding import image_name
 from navgpt_lite.imagery.masks import RoadMask
-from navgpt_lite.imagery.pairing import listed, pair_by_name, pairing_key
+from navgpt_lite.imagery.pairing import image_name, listed, pair_by_name, pairing_key
 from navgpt_lite.imagery.scene import Scene, open_scene
 from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.types import Road, Roads, TileSpec, Value, lines_of

@@ -36,9 +36,8 @@ from navgpt_lite.dataset.storage import Row, Rows, make_row
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT, Grid, apply, reproject
 from navgpt_lite.imagery.masks import RoadMask
-from navgpt_lite.imagery.nodata import Mask, on_valid_ground
 from navgpt_lite.imagery.pairing import listed
-from navgpt_lite.imagery.scene import Box, Scene, open_scene
+from navgpt_lite.imagery.scene import Box, Mask, Scene, on_valid_ground, open_scene
 from navgpt_lite.imagery.service import MAX_LATITUDE, NoImagery, Service
 from navgpt_lite.processes import run_jobs
 from navgpt_lite.roads import geometry

@@ -14,11 +14,10 @@ from scipy import ndimage
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import apply
-from navgpt_lite.imagery.finding import open_source
-from navgpt_lite.imagery.nodata import Mask, dilated
-from navgpt_lite.imagery.patch import Box, Patch, corners, moved, overlap, resample, squares
+from navgpt_lite.imagery.mosaic import dilated
+from navgpt_lite.imagery.patch import Box, Mask, Patch, corners, moved, overlap, resample, squares
 from navgpt_lite.imagery.raster import Source, TileFolder
-from navgpt_lite.imagery.scene import Scene
+from navgpt_lite.imagery.scene import Scene, open_source
 from navgpt_lite.roads.types import TileSpec
 
 MAX_GREY_SHARE = 0.3

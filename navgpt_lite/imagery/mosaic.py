@@ -13,11 +13,10 @@ from PIL.Image import Resampling
 from scipy import ndimage
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery import nodata
 from navgpt_lite.imagery.crs import Grid
-from navgpt_lite.imagery.nodata import CELL_PX, Mask
 from navgpt_lite.imagery.patch import (
     Box,
+    Mask,
     Patch,
     box_around,
     corners,
@@ -30,6 +29,80 @@ from navgpt_lite.imagery.patch import (
 from navgpt_lite.imagery.raster import Source
 from navgpt_lite.roads.types import Pixels, TileSpec
 from navgpt_lite.terminal import log
+
+# Telling no-data from white roofs and black shadows.
+#
+# Many scenes are padded with plain white or black and do not say so, while a declared no-data
+# value of 0 is also reached in shadow. So shape decides, on a grid of cells: no-data is a solid
+# area that is declared, or very large, or fairly large and on the image's border. In an image that
+# marks its no-data itself, only declared areas count.
+
+CELL_PX = 8
+SOLID_CELLS = 3  # the side of the smallest solid square, wider than a road
+BORDER_AREA_CELLS = 8 * 8
+INLAND_AREA_CELLS = 18 * 18
+CONTEXT_PX = 18 * CELL_PX  # how far around a window to look, to see the size of such an area
+BLANK_LEVELS = 2  # JPEG noise on plain white or black
+FRINGE_CELLS = 3
+FRINGE_LEVELS = 24  # JPEG ringing and resampling at the edge of no-data
+
+_SOLID = np.ones((SOLID_CELLS, SOLID_CELLS), bool)
+
+
+def blankness(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return how many levels each pixel of (..., bands) is from plain white or black."""
+    bands = np.moveaxis(pixels, -1, 0)
+    return np.minimum(reduce(np.maximum, bands), 255 - reduce(np.minimum, bands))
+
+
+def valid_mask(pixels: NDArray[np.uint8], declared: Mask, outside: Mask, exact: bool) -> Mask:
+    """Return which pixels are imagery. With `exact`, fill has no noise: it is 0 or 255."""
+    bands, invalid = np.moveaxis(pixels, -1, 0), outside
+    for levels in reduce(np.maximum, bands), 255 - reduce(np.minimum, bands):
+        levels = (np.sign(levels) * 255 if exact else levels) * ~outside
+        invalid = invalid | _find_nodata(levels, declared, outside)
+    return ~invalid
+
+
+def has_blank_cell(pixels: NDArray[np.uint8], outside: Mask) -> bool:
+    """Say quickly whether there can be any no-data but for what is `outside`."""
+    corners = blankness(pixels[::CELL_PX, ::CELL_PX]) <= BLANK_LEVELS
+    rows, columns = np.nonzero(corners & ~cells(outside))
+    tiled = pixels.reshape(len(corners), CELL_PX, -1, CELL_PX, pixels.shape[2])
+    return bool((blankness(tiled[rows, :, columns]) <= BLANK_LEVELS).all(axis=(1, 2)).any())
+
+
+def cells(mask: Mask) -> Mask:
+    """Return the cells in which every pixel is set. The mask's sides are whole cells."""
+    height, width = (side // CELL_PX for side in mask.shape)
+    rows = np.logical_and.reduce(mask.reshape(height, CELL_PX, -1), axis=1)
+    return np.logical_and.reduce(rows.reshape(height, width, CELL_PX), axis=2)
+
+
+def _find_nodata(levels: NDArray[np.uint8], declared: Mask, outside: Mask) -> Mask:
+    """Return the no-data pixels of one colour, given each pixel's distance from it in `levels`."""
+    beyond = cells(outside)
+    solid = ndimage.binary_opening(cells(levels <= BLANK_LEVELS), _SOLID) & ~beyond
+    if not solid.any():
+        return outside
+    areas, count = ndimage.label(solid)
+    size = np.bincount(areas.ravel())
+    on_border = np.bincount(areas[ndimage.binary_dilation(beyond)], minlength=count + 1) > 0
+    empty = size >= np.where(on_border, BORDER_AREA_CELLS, INLAND_AREA_CELLS)
+    empty[areas[cells(declared)]] = True
+    near = ndimage.binary_dilation(empty[areas] & solid, _SOLID, FRINGE_CELLS)
+    blank = near.repeat(CELL_PX, 0).repeat(CELL_PX, 1) & (levels <= BLANK_LEVELS)
+    # Ringing lies between blank pixels, whereas a shadow only lies beside them.
+    return outside | (~dilated(~dilated(blank)) & (levels <= FRINGE_LEVELS))
+
+
+def dilated(mask: Mask) -> Mask:
+    """Grow a mask by 3 px on each side, ten times as fast as scipy does."""
+    grown = mask.copy()
+    for view, step in product((grown, grown[::-1], grown.T, grown.T[::-1]), (1, 2)):
+        view[step:] |= view[:-step]
+    return grown
+
 
 ValueRange = tuple[float, float]  # the values shown as black and white
 
@@ -69,7 +142,7 @@ class Mosaic:
         pixels, valid = top.read(box, skipped)
         for group in below:
             # A sliver of fill is too small to count as no-data, but must not hide imagery.
-            blank = nodata.blankness(pixels) <= nodata.BLANK_LEVELS
+            blank = blankness(pixels) <= BLANK_LEVELS
             if (holes := ~valid | blank if group.channels >= top.channels else ~valid).any():
                 under, shown = group.read(box, skipped)
                 shown &= holes
@@ -102,11 +175,11 @@ class AlignedImages:
     def read(self, box: Box, skipped: list[str] | None) -> tuple[Pixels, Mask]:
         read = partial(self._paste, as_bytes=True, skipped=skipped)
         # Look further around only if something blank is near enough to matter.
-        for margin in (nodata.FRINGE_CELLS + 1, nodata.CONTEXT_PX // CELL_PX):
+        for margin in (FRINGE_CELLS + 1, CONTEXT_PX // CELL_PX):
             left, top, right, bottom = box_around(corners(box) / CELL_PX, margin)
             around = left * CELL_PX, top * CELL_PX, right * CELL_PX, bottom * CELL_PX
             patch = resample(read, self.own_grid, self.grid, around, Resampling.BICUBIC)
-            if not nodata.has_blank_cell(patch.values, ~patch.covered):
+            if not has_blank_cell(patch.values, ~patch.covered):
                 valid = patch.covered
                 break
         else:
@@ -114,7 +187,7 @@ class AlignedImages:
             if is_declared := self._declares_nodata(around):
                 shades = patch.present[..., None] * np.uint8(128)  # all else is imagery
             exact = self.is_deep or is_declared
-            valid = nodata.valid_mask(shades, ~patch.present & ~outside, outside, exact)
+            valid = valid_mask(shades, ~patch.present & ~outside, outside, exact)
             if self.is_deep:
                 patch.values[~valid] = 0
         asked = slices(box, around)
@@ -239,5 +312,5 @@ def _is_fill(value: float, rest: NDArray[np.float64], windows: list[Patch]) -> b
     if max(low - value, value - high) > FAR_SPANS / 2 * (high - low):
         return True
     filled = ((window.values == value).all(axis=2) for window in windows)
-    erode = partial(ndimage.minimum_filter, size=nodata.SOLID_CELLS * CELL_PX, mode="constant")
+    erode = partial(ndimage.minimum_filter, size=SOLID_CELLS * CELL_PX, mode="constant")
     return any(erode(mask).any() for mask in filled if mask.any())

@@ -7,6 +7,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.imagery import web
+from navgpt_lite.imagery.raster import (
+    RASTER_SUFFIXES,
+    tiles_in,
+)
+from navgpt_lite.imagery.service import is_service, url_template
+from navgpt_lite.imagery.web import is_url
 
 Paths = str | Path | Sequence[str | Path]
 Named = TypeVar("Named", bound=str | Path)
@@ -89,3 +96,44 @@ def listed(paths: Iterable[Path | str]) -> str:
     names = [path.name if isinstance(path, Path) else repr(path) for path in paths]
     more = f" and {len(names) - LISTED_NAMES:,} more" if len(names) > LISTED_NAMES else ""
     return ", ".join(names[:LISTED_NAMES]) + more
+
+
+OVERLAY_SUFFIX = ".overlay.png"
+
+
+def find_images(paths: Paths) -> list[Path | str]:
+    """Return the images named, once each. A z/x/y folder is one image, and a URL stays a str."""
+    found: dict[Path | str, Path | str] = {}
+    for given in [paths] if isinstance(paths, str | Path) else paths:
+        if is_url(given):
+            found[given] = given
+        elif is_tile_folder(given):
+            found[Path(given).expanduser().resolve()] = Path(given).expanduser()
+        else:
+            files = find_files(given, RASTER_SUFFIXES)
+            # A folder of images may hold the overlays of an earlier run.
+            files = [file for file in files if not file.name.endswith(OVERLAY_SUFFIX)] or files
+            found |= {file.resolve(): file for file in files}
+    return list(found.values())
+
+
+def find_service(images: Paths) -> str | None:
+    """Return the URL of the service that `images` names, or None if it names images."""
+    names = [images] if isinstance(images, str | Path) else images
+    if not any(map(is_service, names)):
+        return None
+    if len(names) > 1:
+        raise UserError("a service is one http(s) URL, with no other image. Build them apart.")
+    return url_template(str(names[0]))
+
+
+def is_tile_folder(image: Path | str) -> bool:
+    folder = Path(image).expanduser()
+    return not is_url(image) and folder.is_dir() and any(tiles_in(folder))
+
+
+def image_name(image: Path | str) -> str:
+    """Return a file's name or a service's host, which holds no key."""
+    if not is_url(image):
+        return Path(image).name
+    return web.host_of(str(image)) if is_service(image) else web.name_of(str(image))

@@ -14,10 +14,10 @@ from PIL import Image
 from PIL.Image import Resampling
 
 from navgpt_lite.imagery.crs import Grid
-from navgpt_lite.imagery.nodata import Mask
 from navgpt_lite.roads.geometry import Points
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+Mask = NDArray[np.bool_]
 
 # Pillow takes a box as float32, which holds 4,096ths of a pixel exactly up to 4,096 px.
 SUBPIXELS, PIECE_PX = 4096, 3072

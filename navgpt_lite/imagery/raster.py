@@ -32,8 +32,7 @@ from rasterio.windows import Window
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery import web
 from navgpt_lite.imagery.crs import LONLAT, Grid, apply, on_earth, parse_crs, world_grid
-from navgpt_lite.imagery.nodata import Mask
-from navgpt_lite.imagery.patch import Box, Patch, slices, squares
+from navgpt_lite.imagery.patch import Box, Mask, Patch, slices, squares
 from navgpt_lite.roads.types import check_resolution
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".mbtiles", ".png", ".jpg", ".jpeg", ".webp")

@@ -6,26 +6,38 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, partial
 from math import ceil
+from pathlib import Path
 from typing import Self
 
 import networkx as nx
 import numpy as np
 import shapely
 from affine import Affine
+from numpy.typing import NDArray
+from PIL import Image
 from rasterio.crs import CRS
 from shapely.affinity import translate
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery import nodata
 from navgpt_lite.imagery.crs import LONLAT, Grid, rescaled, square_grid
-from navgpt_lite.imagery.finding import ImageSource, open_source
-from navgpt_lite.imagery.mosaic import Mosaic, ValueRange, touching
-from navgpt_lite.imagery.nodata import Mask
-from navgpt_lite.imagery.patch import Box, moved, overlap, slices, squares
-from navgpt_lite.imagery.raster import Source, close_files
-from navgpt_lite.imagery.service import Service
-from navgpt_lite.roads.geometry import Points, transformed
-from navgpt_lite.roads.types import Lines, Pixels, TileSpec
+from navgpt_lite.imagery.mosaic import CELL_PX, CONTEXT_PX, Mosaic, ValueRange, touching
+from navgpt_lite.imagery.pairing import is_tile_folder
+from navgpt_lite.imagery.patch import Box, Mask, moved, overlap, slices, squares
+from navgpt_lite.imagery.raster import (
+    ArraySource,
+    BandChoice,
+    RasterFile,
+    RemoteFile,
+    Source,
+    TileFolder,
+    close_files,
+)
+from navgpt_lite.imagery.service import Service, is_service
+from navgpt_lite.imagery.web import is_url
+from navgpt_lite.roads.geometry import Points, clip, transformed
+from navgpt_lite.roads.types import DEFAULT_RESOLUTION_M, Lines, Pixels, TileSpec
+
+ImageSource = str | Path | Image.Image | NDArray
 
 BLOCK_PX = 2048
 NEAR_DEGREES = 0.01  # images this near to each other are one mosaic
@@ -128,7 +140,7 @@ class Scene:
             return [",".join(f"{side:.5f}" for side in box) for box in boxes]
         size, digest = self.source.size, hashlib.sha256(repr(self.source.size).encode())
         for x, y in np.linspace(0, size, DIGEST_WINDOWS, endpoint=False, dtype=int).tolist():
-            window = x, y, min(x + nodata.CELL_PX, size[0]), min(y + nodata.CELL_PX, size[1])
+            window = x, y, min(x + CELL_PX, size[0]), min(y + CELL_PX, size[1])
             digest.update(np.sort(self.source.read(window).values).tobytes())  # in any band order
         return [digest.hexdigest()[:16]]
 
@@ -152,7 +164,7 @@ class Scene:
     def fingerprint_of(self, box: Box) -> str:
         """Return a digest that changes whenever the pixels or the footprint of `box` may have."""
         box = moved(box, *self.origin)
-        margin = nodata.CONTEXT_PX + nodata.CELL_PX
+        margin = CONTEXT_PX + CELL_PX
         near = touching(self._mosaic.bounds + margin * np.array([-1, -1, 1, 1]), box)
         images = [(self.sources[i].fingerprint, self._mosaic.groups[i].value_range) for i in near]
         area = shapely.to_wkt((self._area & shapely.box(*box)).simplify(0.01).normalize(), 1)
@@ -232,6 +244,26 @@ def open_scene(
     return Scene([source], tile, aoi)
 
 
+def open_source(
+    image: ImageSource,
+    tile: TileSpec,
+    aoi: shapely.Geometry | None = None,
+    bands: Sequence[int] | None = None,
+) -> Source:
+    choice = BandChoice(TileSpec(bands=bands).bands, tile.bands)  # type: ignore[arg-type]
+    if not isinstance(image, str | Path):
+        return ArraySource(image, choice)
+    if is_service(image):
+        if bands:
+            raise UserError("--bands has no effect on an imagery service. Leave it out.")
+        service = Service(str(image), aoi, tile.resolution_m or DEFAULT_RESOLUTION_M)
+        return service.at_sharpest_zoom(Service.checked)
+    if is_url(image):
+        return RemoteFile(str(image), choice)
+    kind = TileFolder if is_tile_folder(image) else RasterFile
+    return kind(Path(image).expanduser(), choice)
+
+
 def open_mosaics(scenes: Sequence[Scene], aoi: shapely.Geometry | None = None) -> list[Scene]:
     """Return a mosaic for each group of neighbouring one-image scenes that touches `aoi`.
 
@@ -272,6 +304,20 @@ def is_covered(image: ImageSource, scenes: Sequence[Scene], crs: str | None) -> 
         area = own.outline(LONLAT) if own.crs else shapely.Polygon()
     shown = shapely.union_all([scene.outline(LONLAT) for scene in scenes if scene.crs])
     return (area - shown).area < MAX_UNCOVERED * area.area
+
+
+def on_valid_ground(lines: Lines, valid: Mask, origin: tuple[int, int] = (0, 0)) -> Lines:
+    """Return the stretches of `lines` on the valid pixels of a window that starts at `origin`."""
+    (x, y), (height, width) = origin, valid.shape
+    kept = []
+    for line in clip(lines, (x, y, x + width, y + height)):
+        points = shapely.get_coordinates(shapely.LineString(line).segmentize(1))
+        columns, rows = (points - origin).astype(int).clip(0, (width - 1, height - 1)).T
+        ends = np.flatnonzero(np.diff(valid[rows, columns], prepend=False, append=False))
+        is_vertex = np.isin(points @ (1, 1j), line @ (1, 1j))
+        is_vertex[ends[::2]] = is_vertex[ends[1::2] - 1] = True
+        kept += [points[a:b][is_vertex[a:b]] for a, b in ends.reshape(-1, 2) if b - a > 1]
+    return kept
 
 
 def _lay_out(

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy.ndimage import label, uniform_filter
 
-from navgpt_lite.imagery.nodata import on_valid_ground
-from navgpt_lite.imagery.scene import Scene, open_scene
+from navgpt_lite.imagery.scene import Scene, on_valid_ground, open_scene
 from navgpt_lite.mapping.mapper import Mapper, pixel_metres
 from navgpt_lite.metrics import Network, length_beside
 from navgpt_lite.roads.conflation import REACH_M

@@ -13,8 +13,7 @@ import shapely
 from numpy.typing import NDArray
 
 from navgpt_lite.files import replacing
-from navgpt_lite.imagery.nodata import Mask, on_valid_ground
-from navgpt_lite.imagery.scene import Scene
+from navgpt_lite.imagery.scene import Mask, Scene, on_valid_ground
 from navgpt_lite.mapping.seams import REACH_SHARE, stitch
 from navgpt_lite.roads.geometry import Box, clip, from_shapely, split_at_junctions, to_shapely
 from navgpt_lite.roads.topology import as_parts_of, connect, drop_stubs, inherit, join_dead_ends

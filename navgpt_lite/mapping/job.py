@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.finding import OVERLAY_SUFFIX, find_images, image_name
-from navgpt_lite.imagery.pairing import listed
+from navgpt_lite.imagery.pairing import OVERLAY_SUFFIX, find_images, image_name, listed
 from navgpt_lite.vectors.formats import check_output, format_of
 
 REVIEW_SUFFIX = ".review"  # of the folder beside an output that a person has checked

@@ -15,10 +15,10 @@ import numpy as np
 import shapely
 
 from navgpt_lite.errors import UserError, naming_keywords, printable
-from navgpt_lite.imagery.finding import ImageSource, is_service
-from navgpt_lite.imagery.pairing import Paths
+from navgpt_lite.imagery.pairing import Paths, is_service
 from navgpt_lite.imagery.raster import UnknownBands
 from navgpt_lite.imagery.scene import (
+    ImageSource,
     OutsideArea,
     Scene,
     is_covered,

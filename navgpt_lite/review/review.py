@@ -18,7 +18,7 @@ import shapely
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
-from navgpt_lite.imagery.finding import find_images, is_url
+from navgpt_lite.imagery.pairing import find_images, is_url
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.mapping import workers
 from navgpt_lite.mapping.job import REVIEW_SUFFIX, Job, check_names

@@ -11,8 +11,7 @@ from PIL import Image
 from rasterio.enums import ColorInterp
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.nodata import on_valid_ground
-from navgpt_lite.imagery.scene import open_scene, overlaps
+from navgpt_lite.imagery.scene import on_valid_ground, open_scene, overlaps
 from navgpt_lite.roads.types import TileSpec
 
 METRE = TileSpec(64, 1.0)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery import web
-from navgpt_lite.imagery.finding import find_images, image_name
+from navgpt_lite.imagery.pairing import find_images, image_name
 from navgpt_lite.imagery.scene import open_scene
 from navgpt_lite.roads.types import TileSpec
 
