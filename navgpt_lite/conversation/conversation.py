@@ -35,9 +35,8 @@ from navgpt_lite.mapping.road_map import NOTHING_DRAWN, PRESENCE_ONLY, RoadMap
 from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Pixels, Point, Prediction, Predictor, Road
-from navgpt_lite.vectors.area import around
 from navgpt_lite.vectors.export import from_scene
-from navgpt_lite.vectors.formats import FORMATS
+from navgpt_lite.vectors.formats import FORMATS, around
 
 MAX_WHOLE_TILES = 1000  # in area: a larger image is a job for `predict`
 SERVICE_TILES = 3  # a side of the scene that is fetched from a service, around a place

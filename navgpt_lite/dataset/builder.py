@@ -30,8 +30,14 @@ from navgpt_lite.imagery.scene import open_scene
 from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.types import DEFAULT_RESOLUTION_M, LabelSpec, TileSpec
 from navgpt_lite.terminal import log
-from navgpt_lite.vectors.area import Area, read_area
-from navgpt_lite.vectors.formats import Layers, find_road_files, layers_in, read_roads
+from navgpt_lite.vectors.formats import (
+    Area,
+    Layers,
+    find_road_files,
+    layers_in,
+    read_area,
+    read_roads,
+)
 from navgpt_lite.vectors.layers import RoadFile
 
 

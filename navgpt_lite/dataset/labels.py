@@ -19,10 +19,8 @@ from navgpt_lite.imagery.scene import Scene, open_scene
 from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.types import Road, Roads, TileSpec, Value, lines_of
 from navgpt_lite.terminal import counted, log
-from navgpt_lite.vectors.area import Area, read_area
-from navgpt_lite.vectors.formats import find_road_files
-from navgpt_lite.vectors.layers import RoadFile
-from navgpt_lite.vectors.noding import node
+from navgpt_lite.vectors.formats import Area, find_road_files, read_area
+from navgpt_lite.vectors.layers import RoadFile, node
 from navgpt_lite.vectors.placement import OUTLINE_POINTS, RoadPairing, buffered_bounds, to_pixels
 from navgpt_lite.vectors.tables import in_scene, read_tables
 

@@ -22,8 +22,7 @@ from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.types import Lines, Road, TileSpec
 from navgpt_lite.terminal import log, track
 from navgpt_lite.vectors.formats import ROAD_SUFFIXES, Layers, find_road_files, read_roads
-from navgpt_lite.vectors.layers import RoadFile
-from navgpt_lite.vectors.noding import node, steps_like_degrees
+from navgpt_lite.vectors.layers import RoadFile, node, steps_like_degrees
 from navgpt_lite.vectors.tables import read_pixel_csv
 
 Readers = dict[Path, Callable[[], "Side"]]  # by the name of each network's file

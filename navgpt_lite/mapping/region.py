@@ -33,8 +33,7 @@ from navgpt_lite.mapping.road_map import MapCheck, RoadMap
 from navgpt_lite.mapping.workers import Workers, open_model
 from navgpt_lite.roads.types import Point, Predictor
 from navgpt_lite.terminal import log
-from navgpt_lite.vectors.area import Area, read_area
-from navgpt_lite.vectors.formats import Layers, find_road_files
+from navgpt_lite.vectors.formats import Area, Layers, find_road_files, read_area
 from navgpt_lite.vectors.layers import RoadFile
 
 MIN_OFFSET_M = 5  # a smaller one does no harm, so new roads stay where the imagery has them

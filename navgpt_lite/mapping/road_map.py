@@ -29,9 +29,9 @@ from navgpt_lite.roads.overlay import (
 from navgpt_lite.roads.types import Lines, Point, Prediction, Road, Roads, Value, lines_of
 from navgpt_lite.vectors.export import PIXEL_DECIMALS, SceneRoads
 from navgpt_lite.vectors.formats import format_of, write_picture, write_roads
-from navgpt_lite.vectors.geojson import as_geojson
 from navgpt_lite.vectors.graphml import as_graph
 from navgpt_lite.vectors.layers import RoadFile
+from navgpt_lite.vectors.tables import as_geojson
 
 MAX_PIXELS = 5000**2
 MAX_SIDE_PX = 2**15

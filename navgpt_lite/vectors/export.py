@@ -36,9 +36,9 @@ from navgpt_lite.vectors.layers import (
     RoadFile,
     VectorLayer,
     flat_parts,
+    node,
     to_roads,
 )
-from navgpt_lite.vectors.noding import node
 from navgpt_lite.vectors.signature import AREA_MARK, UNSEALED
 
 T = TypeVar("T")

@@ -15,8 +15,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.roads.conflation import level_of
 from navgpt_lite.roads.geometry import degrees, split_at_junctions
 from navgpt_lite.roads.types import Road
-from navgpt_lite.vectors.area import read_area
-from navgpt_lite.vectors.formats import find_road_files, read_roads
+from navgpt_lite.vectors.formats import find_road_files, read_area, read_roads
 from navgpt_lite.vectors.tables import read_pixel_csv
 
 UTM = "EPSG:32633"

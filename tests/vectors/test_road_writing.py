@@ -19,9 +19,8 @@ from PIL import Image
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads.types import Road
 from navgpt_lite.vectors.formats import read_roads, write_picture, write_roads
-from navgpt_lite.vectors.geojson import as_geojson
 from navgpt_lite.vectors.graphml import as_graph
-from navgpt_lite.vectors.tables import read_pixel_csv
+from navgpt_lite.vectors.tables import as_geojson, read_pixel_csv
 
 TABLES = [".geojson", ".gpkg", ".shp", ".fgb", ".parquet"]
 FORMATS = [*TABLES, ".graphml", ".osm"]
