@@ -1,14 +1,14 @@
-"""Scores of a proposed network against the truth, for one pair or pooled over many.
+"""Scores of a proposed network against the truth, in planar metres, for one pair or many.
 
-`tally_roads` gives the five geometric ones. An `Agreement` scores what both networks say of the
-roads that they share: their attributes, and how crossings join.
+`tally_roads` gives the five geometric ones. An `Agreement` scores the answers to one question,
+such as a road's class, or whether two roads join where they cross.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import shapely
@@ -19,23 +19,35 @@ from scipy.spatial import KDTree
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads import geometry
-from navgpt_lite.roads.geometry import project
+from navgpt_lite.roads.geometry import Indices
 from navgpt_lite.roads.types import Lines, Roads, lines_of
 
-# A road network that can be measured along, which every score uses.
-#
-# Its edges are laid end to end on one axis, so a place on the network is a single number, its
-# station, and every step below works on whole arrays of them.
-
 Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
+Answers = Counter[tuple[Any, Any]]  # the amount of each (truth, answer); None: it was not drawn
 
-EDGE_GAP_M = 1.0  # between edges on the axis, so that no station lies on two of them
-MIN_STEP_M = 1e-6  # a shorter segment could vanish in the rounding of the axis
+TOLERANCE_M, STEP_M = 5.0, 1.0  # of the centerline scores
+CROSSING_TOLERANCE_M = 2 * TOLERANCE_M  # both roads may be off, the more so where they are oblique
+# APLS has the conventions of CosmiQ's reference for SpaceNet.
+SPACING_M, SNAP_M = 50.0, 4.0
+MIN_DIVIDED_M = 0.75 * SPACING_M  # a shorter edge has control points only at its ends
+EXACT_POINTS, MIN_STARTS = 4000, 250  # with more control points, routes start from only some
+# TOPO has Sat2Graph's distances.
+SEED_STEP_M, WALK_M, MARK_STEP_M, MATCH_M = 50.0, 300.0, 5.0, 11.0
+MATCH_DEGREES = 45.0  # a road that merely crosses another does not match it
+MAX_SEEDS = 2000
+MAX_NETWORK_KM = 10_000
+BATCH_POINTS, MAX_TABLE_CELLS = 50_000, 1 << 21  # points snapped, and distances held, at once
+EDGE_GAP_M = 1.0  # between edges on a network's axis, so that no station lies on two of them
+MIN_STEP_M = 1e-6  # a shorter segment could vanish in the rounding of that axis
+RESAMPLES = 1000
 
 
 class Network:
-    """Edges in planar metres. Their ends are the nodes, joined where they are exactly equal."""
+    """Edges whose ends are the nodes, joined where they are exactly equal.
+
+    They are laid end to end on one axis, so a place on the network is a single number, its
+    station, and every step works on whole arrays of them.
+    """
 
     def __init__(self, edges: Lines) -> None:
         counts = np.array([len(edge) for edge in edges], dtype=np.intp)
@@ -108,7 +120,7 @@ class Network:
         boxes = shapely.box(*(points - tolerance_m).T, *(points + tolerance_m).T)
         point, segment = self._tree.query(boxes)
         segment = self._segments[segment]
-        feet, share = project(points[point], self.vertices[segment[:, None] + (0, 1)])
+        feet, share = geometry.project(points[point], self.vertices[segment[:, None] + (0, 1)])
         distance = np.hypot(*(points[point] - feet).T)
         low, high = self._axis[segment], self._axis[segment + 1]
         station = np.minimum(low + share * (high - low), high)
@@ -143,54 +155,16 @@ class Network:
         return shapely.STRtree(shapely.linestrings(ends))
 
 
-def _number(pairs: NDArray) -> tuple[Indices, Indices]:
-    """Return the first row of each distinct pair, and each row's number among those."""
-    # As complex numbers they sort several times faster than with `axis=0`.
-    keys = pairs[:, 0] + 1j * pairs[:, 1]
-    return np.unique(keys, return_index=True, return_inverse=True)[1:]
-
-
-MAX_NETWORK_KM = 10_000
-MAX_TABLE_CELLS = 1 << 21  # of a table of distances held at once
-BATCH_POINTS = 50_000
-
-TOLERANCE_M, STEP_M = 5.0, 1.0  # of the centerline scores
-
-# APLS has the conventions of CosmiQ's reference for SpaceNet.
-SPACING_M, SNAP_M = 50.0, 4.0
-MIN_DIVIDED_M = 0.75 * SPACING_M  # a shorter edge has control points only at its ends
-EXACT_POINTS = 4000  # with more control points than this, routes start from only some of them
-MIN_STARTS = 250
-
-# TOPO has Sat2Graph's distances.
-SEED_STEP_M, WALK_M, MARK_STEP_M, MATCH_M = 50.0, 300.0, 5.0, 11.0
-MATCH_DEGREES = 45.0  # a road that merely crosses another does not match it
-MAX_SEEDS = 2000
-
-# How much there is of each truth with each answer. The answer None: that place was not drawn.
-Answers = Counter[tuple[str, str | None]]
-
-JOINED, APART = "joined", "apart"
-CROSSING_TOLERANCE_M = (
-    2 * TOLERANCE_M
-)  # both roads may be off, and the more so where they are oblique
-RESAMPLES = 1000
-
-SCORE_NAMES = {
-    "precision": "Centerline precision",
-    "recall": "Centerline recall",
-    "f1": "Centerline F1",
-    "apls": "APLS",
-    "topo_f1": "TOPO F1",
-}
-
-
 class Scores(NamedTuple):
     precision: float
     recall: float
     f1: float
     apls: float
     topo_f1: float
+
+
+TITLES = "Centerline precision", "Centerline recall", "Centerline F1", "APLS", "TOPO F1"
+SCORE_NAMES = dict(zip(Scores._fields, TITLES, strict=True))
 
 
 class Tally(NamedTuple):
@@ -254,7 +228,10 @@ def path_similarity(network: Network, other: Network) -> float:
     A route scores 1 less its relative change in length, and 0 if `other` does not have it. The
     share of routes that it has is always counted exactly; only their change is ever sampled.
     """
-    controls = control_points(network)
+    # The control points are the nodes, and points that divide each long edge equally.
+    shares = np.maximum(2, np.ceil(network.lengths / SPACING_M - 1e-9)).astype(np.intp)
+    counts = np.where(network.lengths < MIN_DIVIDED_M, 0, shares - 1)
+    controls = np.append(network.nodes, network.spread(counts, shares, 1))
     points = network.points(controls)
     snapped = other.snap(points, SNAP_M)
     found = ~np.isnan(snapped)
@@ -264,29 +241,59 @@ def path_similarity(network: Network, other: Network) -> float:
     other_graph, other_nodes = other.graph(snapped[found])
     part = connected_components(graph)[1][nodes].astype(np.intp)
     other_part = connected_components(other_graph)[1][other_nodes]
-    shared_part = part[found] * other_graph.shape[0] + other_part
-    routes, shared_routes = _partners(part), _partners(shared_part)
-    if not shared_routes.any():
+    routes, shared = _partners(part), _partners(part[found] * other_graph.shape[0] + other_part)
+    if not shared.any():
         return 0.0
 
-    nodes, usable = nodes[found], np.flatnonzero(shared_routes)
-    count = max(MIN_STARTS, EXACT_POINTS**2 // len(controls))
-    starts = usable[_evenly(points[found][usable], count)]
-    similarity = 0.0
-    for batch in _in_batches(starts, graph, other_graph):
-        is_route = shared_part[batch, None] == shared_part
-        is_route[np.arange(len(batch)), batch] = False
-        lengths = dijkstra(graph, indices=nodes[batch])[:, nodes][is_route]
-        others = dijkstra(other_graph, indices=other_nodes[batch])[:, other_nodes][is_route]
-        similarity += np.maximum(0, 1 - np.abs(others - lengths) / lengths).sum()
-    return float(similarity / shared_routes[starts].sum() * shared_routes.sum() / routes.sum())
+    usable, count = np.flatnonzero(shared), max(MIN_STARTS, EXACT_POINTS**2 // len(controls))
+    starts, similarity = usable[_evenly(points[found][usable], count)], 0.0
+    true_lengths = _distances(graph, nodes[found][starts], nodes[found])
+    other_lengths = _distances(other_graph, other_nodes[starts], other_nodes)
+    for own, others in zip(true_lengths, other_lengths, strict=True):
+        is_route = np.isfinite(own + others) & (own > 0)
+        similarity += np.maximum(0, 1 - abs(others[is_route] / own[is_route] - 1)).sum()
+    return float(similarity / shared[starts].sum() * shared.sum() / routes.sum())
 
 
-def control_points(network: Network) -> Floats:
-    """Return the stations of the nodes, and of points that divide each long edge equally."""
-    shares = np.maximum(2, np.ceil(network.lengths / SPACING_M - 1e-9)).astype(np.intp)
-    counts = np.where(network.lengths < MIN_DIVIDED_M, 0, shares - 1)
-    return np.append(network.nodes, network.spread(counts, shares, 1))
+def compare_walks(truth: Network, proposal: Network) -> tuple[int, int, float, float]:
+    """Return TOPO's fields of a `Tally`: do walks from the same seeds pass the same marks?"""
+    truth, proposal = (Network(geometry.split_at_junctions(one.edges)) for one in (truth, proposal))
+    seeds = truth.sample(SEED_STEP_M)[0]
+    seeds = seeds[_evenly(truth.points(seeds), MAX_SEEDS)]
+    snapped = proposal.snap(truth.points(seeds), MATCH_M)
+    found = ~np.isnan(snapped)
+    if not found.any():
+        return len(seeds), 0, 0, 0
+
+    true_marks, true_headings, true_walks = _walks(truth, seeds[found])
+    marks, headings, walks = _walks(proposal, snapped[found])
+    near = true_marks.sparse_distance_matrix(marks, MATCH_M, output_type="ndarray")
+    cosine = abs((true_headings[near["i"]] * headings[near["j"]]).sum(axis=1))
+    near = near[cosine >= np.cos(np.radians(MATCH_DEGREES))]
+    pairs = csr_array((np.ones(len(near), bool), (near["i"], near["j"])), (true_marks.n, marks.n))
+    precision = recall = 0.0
+    for wanted, drawn in zip(true_walks, walks, strict=True):
+        matches = np.count_nonzero(maximum_bipartite_matching(pairs[wanted][:, drawn]) >= 0)
+        precision += matches / len(drawn)
+        recall += matches / len(wanted)
+    return len(seeds), int(found.sum()), precision, recall
+
+
+def _walks(network: Network, seeds: Floats) -> tuple[KDTree, Floats, Iterator[Indices]]:
+    """Return a mark every few metres, their headings, and the marks within a walk of each seed."""
+    marks = network.sample(MARK_STEP_M)[0]
+    graph, nodes = network.graph(np.append(seeds, marks))
+    table = _distances(graph, nodes[: len(seeds)], nodes[len(seeds) :], WALK_M)
+    walks = (np.flatnonzero(np.isfinite(distances)) for distances in table)
+    return KDTree(network.points(marks)), network.headings(marks), walks
+
+
+def _distances(
+    graph: csr_array, sources: Indices, targets: Indices, limit_m: float = np.inf
+) -> Iterator[Floats]:
+    """Yield each source's distances to the targets, working on only a small table at a time."""
+    for batch in np.array_split(sources, len(sources) * graph.shape[0] // MAX_TABLE_CELLS + 1):
+        yield from dijkstra(graph, indices=batch, limit=limit_m)[:, targets]
 
 
 def _partners(labels: Indices) -> Indices:
@@ -295,66 +302,17 @@ def _partners(labels: Indices) -> Indices:
     return sizes[group] - 1
 
 
-def compare_walks(truth: Network, proposal: Network) -> tuple[int, int, float, float]:
-    """Return TOPO's fields of a `Tally`: do walks from the same seeds pass the same marks?"""
-    truth, proposal = (
-        Network(geometry.split_at_junctions(side.edges)) for side in (truth, proposal)
-    )
-    seeds = truth.sample(SEED_STEP_M)[0]
-    seeds = seeds[_evenly(truth.points(seeds), MAX_SEEDS)]
-    snapped = proposal.snap(truth.points(seeds), MATCH_M)
-    found = ~np.isnan(snapped)
-    if not found.any():
-        return len(seeds), 0, 0, 0
-
-    true, proposed = _Marked(truth, seeds[found]), _Marked(proposal, snapped[found])
-    candidates = _candidates(true, proposed)
-    precision = recall = 0.0
-    for batch in _in_batches(np.arange(found.sum()), true.graph, proposed.graph):
-        for wanted, drawn in zip(true.walk(batch), proposed.walk(batch), strict=True):
-            matching = maximum_bipartite_matching(candidates[wanted][:, drawn])
-            matches = np.count_nonzero(matching >= 0)
-            precision += matches / len(drawn)
-            recall += matches / len(wanted)
-    return len(seeds), int(found.sum()), precision, recall
-
-
-class _Marked:
-    """A network with a mark every few metres, ready to be walked from its seeds."""
-
-    def __init__(self, network: Network, seeds: Floats) -> None:
-        marks = network.sample(MARK_STEP_M)[0]
-        self.points, self.headings = network.points(marks), network.headings(marks)
-        self.graph, nodes = network.graph(np.append(seeds, marks))
-        self._seeds, self._marks = np.split(nodes, [len(seeds)])
-
-    def walk(self, seeds: Indices) -> list[Indices]:
-        """Return the marks within a walk of each of these seeds."""
-        distances = dijkstra(self.graph, indices=self._seeds[seeds], limit=WALK_M)
-        return [np.flatnonzero(reached[self._marks]) for reached in np.isfinite(distances)]
-
-
-def _candidates(true: _Marked, proposed: _Marked) -> csr_array:
-    """Return which true marks (rows) may match which proposed ones (columns)."""
-    near = KDTree(true.points).sparse_distance_matrix(
-        KDTree(proposed.points), MATCH_M, output_type="ndarray"
-    )
-    cosine = np.abs((true.headings[near["i"]] * proposed.headings[near["j"]]).sum(axis=1))
-    near = near[cosine >= np.cos(np.radians(MATCH_DEGREES))]
-    entries = np.ones(len(near), dtype=bool), (near["i"], near["j"])
-    return csr_array(entries, shape=(len(true.points), len(proposed.points)))
-
-
 def _evenly(points: Floats, count: int) -> Indices:
     """Pick at most `count` of `points`, spread over the map and whatever their order."""
     ranks = np.linspace(0, len(points), min(count, len(points)), endpoint=False).astype(np.intp)
     return np.lexsort(points.T)[ranks]
 
 
-def _in_batches(sources: Indices, *graphs: csr_array) -> list[Indices]:
-    """Cut `sources` into batches whose distance tables stay small."""
-    size = max(1, MAX_TABLE_CELLS // max(graph.shape[0] for graph in graphs))
-    return [sources[start : start + size] for start in range(0, len(sources), size)]
+def _number(pairs: NDArray) -> tuple[Indices, Indices]:
+    """Return the first row of each distinct pair, and each row's number among those."""
+    # As complex numbers they sort several times faster than with `axis=0`.
+    keys = pairs[:, 0] + 1j * pairs[:, 1]
+    return np.unique(keys, return_index=True, return_inverse=True)[1:]
 
 
 def harmonic_mean(a: float, b: float) -> float:
@@ -365,62 +323,66 @@ def _share(part: float, whole: float) -> float:
     return min(1.0, float(part / whole)) if whole else 0.0
 
 
+def bootstrap(tiles: NDArray, score: Callable[[Any], Any]) -> list[Any]:
+    """Return the 95% interval of a score, or of each of several, of the sum of these tiles."""
+    rng = np.random.default_rng(0)
+    draws = [score(rng.choice(tiles, len(tiles)).sum(axis=0)) for _ in range(RESAMPLES)]
+    return np.nanpercentile(draws, [2.5, 97.5], axis=0).T.tolist()
+
+
 @dataclass(frozen=True)
 class Agreement:
     """One question, pooled over tiles. Only places that were drawn can be right or wrong."""
 
     accuracy: float
-    interval: list[float]  # 95%, over tiles
+    interval: list[float]
     constant: float  # the accuracy of always giving the commonest truth
     drawn: float  # the share of `total` that was drawn
-    total: float  # metres of truth with a value, or crossings
-    by_value: dict[str, dict[str, float]]  # each truth's own accuracy and total
+    total: float  # tiles, crossings, or metres of truth with a value
+    by_value: dict[str, dict[str, float | None]]  # each truth's own accuracy and total
 
     @classmethod
-    def of(cls, tiles: Sequence[Answers]) -> "Agreement | None":
+    def of(cls, tiles: Sequence[Answers]) -> Self | None:
         """Return None if no place was drawn."""
         values = sorted({truth for tile in tiles for truth, _ in tile})
-        table = np.zeros((len(tiles), len(values), 3))
+        table = np.zeros((len(tiles), len(values), 3))  # what is right, what is drawn, and all
         for row, tile in zip(table, tiles, strict=True):
             for (truth, answer), amount in tile.items():
-                row[values.index(truth)] += amount * np.array(
-                    [answer == truth, answer is not None, 1]
-                )
-        right, drawn, total = table.sum(axis=0).T
-        if not drawn.any():
+                row[values.index(truth)] += amount * np.r_[answer == truth, answer is not None, 1]
+        right, drawn, total = table.sum(axis=(0, 1)).tolist()
+        if not drawn:
             return None
-        scored = table.sum(axis=1)[table[..., 1].any(axis=1)]
-        rng = np.random.default_rng(0)
-        draws = np.array([rng.choice(scored, len(scored)).sum(axis=0) for _ in range(RESAMPLES)])
-        by_value: dict[str, Any] = {
-            value: {
-                "accuracy": float(right[n] / drawn[n]) if drawn[n] else None,
-                "total": float(total[n]),
-            }
-            for n, value in enumerate(values)
+        by_value = {
+            value: {"accuracy": own[0] / own[1] if own[1] else None, "total": own[2]}
+            for value, own in zip(values, table.sum(axis=0).tolist(), strict=True)
         }
-        return cls(
-            float(right.sum() / drawn.sum()),
-            np.percentile(draws[:, 0] / draws[:, 1], [2.5, 97.5]).tolist(),
-            float(drawn.max() / drawn.sum()),
-            float(drawn.sum() / total.sum()),
-            float(total.sum()),
-            by_value,
-        )
+        by_tile, commonest = table.sum(axis=1), table[..., 1].sum(axis=0).max().item()
+        is_missed = (by_tile[:, 1] == 0) & (by_tile[:, 2] > 0)  # so it says nothing of accuracy
+        interval = bootstrap(by_tile[~is_missed], lambda own: own[0] / (own[1] or np.nan))
+        return cls(right / drawn, interval, commonest / drawn, drawn / total, total, by_value)
 
 
 def attribute_answers(truth: Roads, proposal: Roads, name: str) -> Answers:
     """Return the metres of truth by its value and that of the proposed road which runs along it."""
-    truth = [road for road in truth if name in road.attributes]
-    (places, owners, metres), (drawn, drawn_owners, _) = _marks(truth), _marks(proposal)
+    (places, values, metres), (drawn, answers, _) = _marks(truth, name), _marks(proposal, name)
     nearest = KDTree(drawn).query(places, distance_upper_bound=TOLERANCE_M)[1]
-    values = [*(str(road.attributes.get(name, "")) for road in proposal), None]
-    answers: Answers = Counter()
-    for true, answer, step in zip(
-        owners, np.append(drawn_owners, -1)[nearest], metres, strict=True
-    ):
-        answers[str(truth[true].attributes[name]), values[answer]] += step
-    return answers
+    found: Answers = Counter()
+    for value, mark, step_m in zip(values, nearest, metres, strict=True):
+        if value:
+            found[value, answers[mark] if mark < len(answers) else None] += step_m
+    return found
+
+
+def _marks(roads: Roads, name: str) -> tuple[Floats, list[str], Floats]:
+    """Return marks along roads, each one's value of an attribute, and its length.
+
+    A mark holds its heading beside its place, so that a road across it is out of reach.
+    """
+    pieces, owners = geometry.to_pieces(lines_of(roads), STEP_M)
+    angles = 2 * np.arctan2(*(pieces[:, 1] - pieces[:, 0]).T)
+    headings = 0.6 * TOLERANCE_M * np.column_stack([np.cos(angles), np.sin(angles)])
+    values = [str(roads[owner].attributes.get(name, "")) for owner in owners]
+    return np.hstack([pieces.mean(axis=1), headings]), values, geometry.sizes(pieces)
 
 
 def crossing_answers(truth: Lines, proposal: Lines) -> Answers:
@@ -431,23 +393,8 @@ def crossing_answers(truth: Lines, proposal: Lines) -> Answers:
     return Counter((kind, [*answers, None][n]) for kind, n in zip(kinds, nearest, strict=True))
 
 
-def _marks(roads: Roads) -> tuple[Floats, np.ndarray, np.ndarray]:
-    """Return marks along roads, with their owners and lengths.
-
-    A mark holds its heading beside its place, so that a road across it is out of reach.
-    """
-    pieces, owners = geometry.to_pieces(lines_of(roads), STEP_M)
-    angles = 2 * np.arctan2(*(pieces[:, 1] - pieces[:, 0]).T)
-    headings = 0.6 * TOLERANCE_M * np.column_stack([np.cos(angles), np.sin(angles)])
-    return np.hstack([pieces.mean(axis=1), headings]), owners, geometry.sizes(pieces)
-
-
 def _crossings(lines: Lines, min_degree: int) -> tuple[Floats, list[str]]:
-    joined = [
-        at
-        for at, count in geometry.degrees(geometry.split_at_junctions(lines)).items()
-        if count >= min_degree
-    ]
+    degrees = geometry.degrees(geometry.split_at_junctions(lines))
+    joined = np.reshape([node for node in degrees if degrees[node] >= min_degree], (-1, 2))
     apart = np.unique(geometry.crossings(geometry.to_segments(lines)[0])[1].round(6), axis=0)
-    kinds = [JOINED] * len(joined) + [APART] * len(apart)
-    return np.vstack([np.reshape(joined, (-1, 2)), apart]), kinds
+    return np.vstack([joined, apart]), ["joined"] * len(joined) + ["apart"] * len(apart)

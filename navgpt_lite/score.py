@@ -14,46 +14,25 @@ HEADINGS = ("Precision", "Recall", "F1", "APLS", "TOPO F1")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("truth", help="the true roads")
-    parser.add_argument("proposal", help="the roads to score")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument(
-        "--resolution",
-        type=float,
-        default=1.0,
-        metavar="METRES",
-        help="the size of a pixel, for files with no georeferencing (default: 1)",
-    )
-    parser.add_argument(
-        "--layer",
-        action="append",
-        metavar="NAME",
-        help="of a file with several; repeat it for more",
-    )
-    parser.add_argument(
-        "--road-values",
-        type=lambda text: text.split(","),
-        default=(),
-        metavar="V,...",
-        help="the roads of a mask with several classes, such as 100 or '#ffff00'",
-    )
+    add = parser.add_argument
+    add("truth", help="the true roads")
+    add("proposal", help="the roads to score")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--resolution", type=float, default=1, metavar="M", help="metres a pixel (default: 1)")
+    add("--layer", action="append", metavar="NAME", help="of a file with several; may be repeated")
+    add("--road-values", metavar="V,...", help="a mask's road classes, such as 100 or '#ffff00'")
 
 
 def run(args: argparse.Namespace) -> None:
     from navgpt_lite.evaluation.comparison import compare_files
     from navgpt_lite.metrics import SCORE_NAMES
 
-    pooled, tallies = compare_files(
-        args.truth,
-        args.proposal,
-        resolution_m=args.resolution,
-        layer=args.layer,
-        road_values=args.road_values,
-    )
+    values = args.road_values.split(",") if args.road_values else ()
+    pooled, tallies = compare_files(args.truth, args.proposal, args.resolution, args.layer, values)
     total = pooled.scores()._asdict()
     # An image with no road on either side has no score.
     rows = {
-        name: tally.scores()._asdict() if tally.true_m + tally.drawn_m else dict.fromkeys(total)
+        name: tally.scores()._asdict() if any(tally) else dict.fromkeys(total)
         for name, tally in tallies.items()
         if len(tallies) > 1
     }

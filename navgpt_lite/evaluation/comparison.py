@@ -1,31 +1,29 @@
-"""Scoring road files: pairing them by name or by place, and bringing each pair into flat metres."""
+"""Scoring road files: bringing each into flat metres, and pairing them by name or by place."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import shapely
 from rasterio.crs import CRS
+from shapely import Geometry
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.crs import LONLAT, OUTLINE_POINTS, reproject
+from navgpt_lite.imagery.crs import LONLAT, reproject
 from navgpt_lite.imagery.masks import RoadMask
 from navgpt_lite.imagery.pairing import listed, pair_by_name, separate
 from navgpt_lite.imagery.raster import RASTER_SUFFIXES
 from navgpt_lite.imagery.scene import open_scene
 from navgpt_lite.metrics import TOLERANCE_M, Tally, pool, tally_roads
-from navgpt_lite.roads.geometry import Points, from_shapely, to_shapely, transformed
+from navgpt_lite.roads.geometry import from_shapely, to_shapely, transformed
 from navgpt_lite.roads.skeleton import mask_to_roads
-from navgpt_lite.roads.types import Lines, Road, TileSpec
+from navgpt_lite.roads.types import Lines, TileSpec
 from navgpt_lite.terminal import log, track
 from navgpt_lite.vectors.formats import ROAD_SUFFIXES, Layers, find_road_files, read_roads
-from navgpt_lite.vectors.layers import RoadFile, node, steps_like_degrees
+from navgpt_lite.vectors.layers import node, steps_like_degrees
 from navgpt_lite.vectors.tables import read_pixel_csv
-
-Readers = dict[Path, Callable[[], "Side"]]  # by the name of each network's file
 
 MAX_APART_M = 10_000
 MAX_MASK_PIXELS = 100_000_000
@@ -34,120 +32,52 @@ MARGIN_M = 1.0  # around an area, so that a road which ends on its edge is not c
 
 @dataclass(frozen=True)
 class Side:
-    """One side of a comparison: a road file or a traced mask."""
+    """One side of a comparison: the roads of a file or of a traced mask."""
 
-    file: RoadFile  # with no CRS, in pixels or other flat coordinates
-    outline: shapely.Geometry | None = None  # of the imagery, in longitude and latitude, if known
-
-    @classmethod
-    def of_lines(cls, path: Path, lines: Lines, crs: CRS | None = None) -> Self:
-        return cls(RoadFile(path, [Road(line) for line in lines], crs, shapely.Polygon(), False))
-
-    @classmethod
-    def read(cls, path: Path, layer: Layers) -> Self:
-        try:
-            file = read_roads(path, proposals=True)
-        except UserError:
-            if layer is None:
-                raise
-            file = read_roads(path, layer, proposals=True)
-        if file.maybe_pixels and file.roads:
-            if not steps_like_degrees(file.lines):
-                return cls(replace(file, crs=None))
-            if not file.crs and np.abs(file.coverage.bounds).max() <= 180:
-                raise UserError(
-                    f"{path} declares no CRS, and its numbers look like degrees. "
-                    "Give it a CRS; a Shapefile keeps it in the .prj beside it."
-                )
-        side = cls(file, file.mapped_area)
-        # A merged or edited file has roads beyond the area that was mapped, and stands for more.
-        return side if side.outline and file.crs and side.is_within(side) else cls(file)
-
-    @classmethod
-    def trace(cls, path: Path, road_values: Sequence[str]) -> Self:
-        with open_scene(path, TileSpec()) as scene:
-            if scene.width * scene.height > MAX_MASK_PIXELS:
-                raise UserError(
-                    f"{path} is {scene.width:,} x {scene.height:,} px, and a mask may have "
-                    f"{MAX_MASK_PIXELS:,} pixels. Cut it into a folder of smaller ones."
-                )
-            road, _ = RoadMask(path, road_values).read(scene, (0, 0, scene.width, scene.height))
-            lines = mask_to_roads(road)
-            if scene.crs:
-                lines = transformed(lines, lambda points: scene.to_map(points, scene.crs))
-            return cls(
-                cls.of_lines(path, lines, scene.crs).file, scene.crs and scene.outline(LONLAT)
-            )
-
-    @property
-    def is_placed(self) -> bool:
-        return self.outline is not None or bool(self.file.crs and self.file.roads)
+    path: Path
+    lines: Lines
+    crs: CRS | None = None  # in true metres around the roads; None: pixels or other flat units
+    outline: Geometry | None = None  # of their imagery, if that is known
 
     @cached_property
-    def local_crs(self) -> CRS:
-        """A projection in true metres around these roads, whatever their own CRS's unit."""
-        if self.outline is not None:
-            lon, lat = shapely.get_coordinates(self.outline)[0]
-        else:
-            points = np.concatenate(self.file.lines)
-            middle = points[[np.hypot(*(points - np.median(points, axis=0)).T).argmin()]]
-            lon, lat = self._projected(middle, LONLAT)[0]
-        return CRS.from_dict(proj="aeqd", lon_0=lon, lat_0=lat, datum="WGS84")
+    def tree(self) -> shapely.STRtree:
+        return shapely.STRtree(to_shapely(self.lines))
 
-    def lines_in(self, crs: CRS | None, resolution_m: float = 1) -> Lines:
-        """Return the roads in `crs`, or in metres if they are in flat coordinates."""
-        if not (crs and self.file.crs):
-            return [line * resolution_m for line in self.file.lines]
-        return transformed(self.file.lines, lambda points: self._projected(points, crs))
+    @cached_property
+    def envelope(self) -> Geometry | None:
+        return shapely.box(*shapely.total_bounds(self.tree.geometries)) if self.lines else None
+
+    @cached_property
+    def area(self) -> Geometry:
+        """The outline of the imagery, or else the extent of the roads."""
+        if self.outline:
+            return self.outline.buffer(MARGIN_M)
+        lines = shapely.GeometryCollection(list(self.tree.geometries))
+        extent = lines.minimum_rotated_rectangle | lines.buffer(TOLERANCE_M, cap_style="flat")
+        return extent.buffer(MARGIN_M)
+
+    def to_crs(self, crs: CRS | None) -> "Side":
+        if not (crs and self.crs):
+            return self
+        move = partial(reproject, source=self.crs, target=crs)
+        outline = shapely.transform(self.outline, move)
+        return Side(self.path, transformed(self.lines, move), crs, outline)
 
     def within(self, other: "Side") -> "Side":
         """Return the part of these roads that lies in the area of `other`."""
-        area = self._area_of(other)
-        near = self._tree.geometries[np.sort(self._tree.query(area, "intersects"))]
+        area = other.to_crs(self.crs).area
+        near = self.tree.geometries[np.sort(self.tree.query(area, "intersects"))]
         crossing = ~shapely.covers(area, near)
         near[crossing] = shapely.intersection(near[crossing], area)
-        lines = [line for line in from_shapely(near) if len(line) > 1]
-        return self.of_lines(self.file.path, lines, self.file.crs)
+        return replace(self, lines=[line for line in from_shapely(near) if len(line) > 1])
 
-    def is_within(self, other: "Side") -> bool:
-        return bool(shapely.covers(self._area_of(other), self._tree.geometries).all())
 
-    @cached_property
-    def _tree(self) -> shapely.STRtree:
-        return shapely.STRtree(to_shapely(self.file.lines))
-
-    def _area_of(self, other: "Side") -> shapely.Geometry:
-        """Return, in this side's CRS, the other's imagery, or else the extent of its roads."""
-        if not other.is_placed:
-            return shapely.Polygon()
-        if other.outline is not None:
-            area = shapely.transform(
-                other.outline, lambda xy: reproject(xy, LONLAT, other.local_crs)
-            )
-        else:
-            lines = shapely.multilinestrings(to_shapely(other.lines_in(other.local_crs)))
-            area = lines.minimum_rotated_rectangle | lines.buffer(TOLERANCE_M, cap_style="flat")
-        area = area.buffer(MARGIN_M).segmentize(area.length / OUTLINE_POINTS)
-        area = shapely.transform(
-            area, lambda xy: self.file.unwrap(reproject(xy, other.local_crs, self.file.crs))
-        )
-        shapely.prepare(area)
-        return area if area.is_valid else shapely.Polygon()  # beyond the reach of this CRS
-
-    def _projected(self, points: Points, crs: CRS) -> Points:
-        points = reproject(points, self.file.crs, crs)
-        if not np.isfinite(points).all() or (crs == LONLAT and (abs(points[:, 1]) > 90).any()):
-            raise UserError(
-                f"{self.file.path} lies nowhere on Earth in its CRS, {self.file.crs}. "
-                "Check the CRS, and that x or longitude comes first."
-            )
-        return points
+Readers = dict[Path, Callable[[], Side]]  # by the name of each network's file
 
 
 def compare_files(
     truth: str | Path,
     proposal: str | Path,
-    *,
     resolution_m: float = 1.0,
     layer: Layers = None,
     road_values: Sequence[str] = (),
@@ -160,16 +90,18 @@ def compare_files(
     if not 0 < resolution_m < np.inf:
         raise UserError(f"a resolution of {resolution_m:g} m is impossible. Give metres per pixel.")
     truth, proposal = Path(truth).expanduser(), Path(proposal).expanduser()
-    truths, proposals = (_networks(path, layer, road_values) for path in (truth, proposal))
+    truths, proposals = (
+        _find(path, resolution_m, layer, road_values) for path in (truth, proposal)
+    )
     if pairs := _pair(truth, list(truths), proposal, list(proposals)):
         rows = {
-            true.stem: _tally(*_in_common_area(truths[true](), proposals[drawn]()), resolution_m)
+            true.stem: _by_name(truths[true](), proposals[drawn]())
             for true, drawn in track(pairs.items(), "Scoring")
         }
         total = pool(rows.values())
-    elif list(truths) == [truth] and (whole := truths[truth]()).is_placed:
+    elif list(truths) == [truth] and (whole := truths[truth]()).crs:
         total, rows = _by_place(whole, proposals, _tally)
-    elif list(proposals) == [proposal] and (whole := proposals[proposal]()).is_placed:
+    elif list(proposals) == [proposal] and (whole := proposals[proposal]()).crs:
         total, rows = _by_place(whole, truths, lambda drawn, true: _tally(true, drawn))
     else:
         raise UserError(
@@ -182,20 +114,71 @@ def compare_files(
     return total, rows
 
 
-def _networks(path: Path, layer: Layers, road_values: Sequence[str]) -> Readers:
+def _find(path: Path, unit_m: float, layer: Layers, road_values: Sequence[str]) -> Readers:
     files = find_road_files(path, ROAD_SUFFIXES + RASTER_SUFFIXES)
     # Pictures beside road files are overlays, and beside files named as masks they are imagery.
-    vectors = [file for file in files if file.suffix.lower() not in RASTER_SUFFIXES]
+    if not (vectors := [file for file in files if file.suffix.lower() not in RASTER_SUFFIXES]):
+        return {
+            one: partial(_trace, one, road_values) for one in separate(files, files)[1] or files
+        }
     readers: Readers = {}
-    for file in vectors or separate(files, files)[1] or files:
+    for file in vectors:
         if file.suffix.lower() == ".csv":
             for name, lines in read_pixel_csv(file).items():
-                readers[file / f"{name}.csv"] = partial(Side.of_lines, file, lines)
-        elif vectors:
-            readers[file] = partial(Side.read, file, layer)
+                readers[file / f"{name}.csv"] = partial(_in_metres, file, lines, unit_m)
         else:
-            readers[file] = partial(Side.trace, file, road_values)
+            readers[file] = partial(_read, file, unit_m, layer)
     return readers
+
+
+def _read(path: Path, unit_m: float, layer: Layers) -> Side:
+    try:
+        file = read_roads(path, proposals=True)
+    except UserError:
+        if layer is None:
+            raise
+        file = read_roads(path, layer, proposals=True)
+    if file.maybe_pixels and file.roads and not steps_like_degrees(file.lines):
+        return _in_metres(path, file.lines, unit_m)
+    if not file.crs and file.roads and np.abs(file.coverage.bounds).max() <= 180:
+        raise UserError(
+            f"{path} declares no CRS, and its numbers look like degrees. "
+            "Give it a CRS; a Shapefile keeps it in the .prj beside it."
+        )
+    side = _in_metres(path, file.lines, unit_m, file.crs, file.mapped_area)
+    # A merged or edited file has roads beyond the area that was mapped, and stands for more.
+    stands_for_more = side.outline and not shapely.covers(side.area, side.tree.geometries).all()
+    return replace(side, outline=None) if stands_for_more else side
+
+
+def _trace(path: Path, unit_m: float, road_values: Sequence[str]) -> Side:
+    with open_scene(path, TileSpec()) as scene:
+        if scene.width * scene.height > MAX_MASK_PIXELS:
+            raise UserError(
+                f"{path} is {scene.width:,} x {scene.height:,} px, and a mask may have "
+                f"{MAX_MASK_PIXELS:,} pixels. Cut it into a folder of smaller ones."
+            )
+        road, _ = RoadMask(path, road_values).read(scene, (0, 0, scene.width, scene.height))
+    lines = mask_to_roads(road)
+    if not scene.crs:
+        return _in_metres(path, lines, unit_m)
+    return _in_metres(path, scene.to_lonlat(lines), unit_m, LONLAT, scene.outline(LONLAT))
+
+
+def _in_metres(
+    path: Path, lines: Lines, unit_m: float, crs: CRS | None = None, outline: Geometry | None = None
+) -> Side:
+    """Scale flat roads, or project others around their middle. `outline` is in degrees."""
+    if not (crs and (lines or outline)):
+        return Side(path, [line * unit_m for line in lines])
+    side = replace(Side(path, lines, crs).to_crs(LONLAT), outline=outline)
+    points = np.concatenate([shapely.get_coordinates(side.outline), *side.lines])
+    if not (abs(points[:, 1]) <= 90).all():
+        raise UserError(
+            f"{path} lies nowhere on Earth. Check its CRS, and that x or longitude is first."
+        )
+    lon, lat = points[np.hypot(*(points - np.median(points, axis=0)).T).argmin()]
+    return side.to_crs(CRS.from_dict(proj="aeqd", lon_0=lon, lat_0=lat, datum="WGS84"))
 
 
 def _pair(truth: Path, true: list[Path], proposal: Path, proposed: list[Path]) -> dict[Path, Path]:
@@ -216,68 +199,52 @@ def _pair(truth: Path, true: list[Path], proposal: Path, proposed: list[Path]) -
     return pairs
 
 
-def _in_common_area(truth: Side, proposal: Side) -> tuple[Side, Side]:
-    """Cut each side to the other's imagery, where that is known."""
+def _by_name(truth: Side, proposal: Side) -> Tally:
+    """Compare two files, each within the other's imagery where that is known."""
 
-    def cut(side: Side, other: Side) -> Side:
-        if other.outline is None or not side.file.crs or side.is_within(other):
+    def counting(side: Side, other: Side) -> Side:
+        if not other.outline or shapely.covers(other.area, side.tree.geometries).all():
             return side
-        if not (part := side.within(other)).file.roads and other.file.roads:
-            _check_near(side, other)
-        log.info(f"Only the part of {side.file.path} in the area of {other.file.path} counts.")
-        return part
+        log.info(f"Only the part of {side.path} in the area of {other.path} counts.")
+        return side.within(other)
 
-    return cut(truth, proposal), cut(proposal, truth)
+    _check_comparable(truth, proposal := proposal.to_crs(truth.crs))
+    return _tally(counting(truth, proposal), counting(proposal, truth))
 
 
 def _by_place(
     whole: Side, folder: Readers, tally: Callable[[Side, Side], Tally]
 ) -> tuple[Tally, dict[str, Tally]]:
     """Compare each file of a folder with the part of one map that lies in its area."""
-    rows, sides, touched = {}, [], False
+    rows, sides = {}, []
     for path, read in track(folder.items(), "Scoring"):
         sides.append(side := read())
-        _check_alike(whole, side)
-        part = whole.within(side)
-        rows[path.stem], touched = tally(part, side), touched or bool(part.file.roads)
-    if not touched and (first := next((side for side in sides if side.file.roads), None)):
-        _check_near(whole, first)
-    if all(side.outline is not None for side in sides):
+        _check_comparable(whole, side.to_crs(whole.crs))
+        rows[path.stem] = tally(whole.within(side).to_crs(side.crs), side)
+    if all(side.outline for side in sides):
         return pool(rows.values()), rows
     # Roads do not show where their image ends, so all of the map counts, against all of theirs.
-    lines = [line for side in sides for line in side.lines_in(LONLAT)]
-    together = Side.of_lines(path.parent, node(lines, in_degrees=True)[0], LONLAT)
-    return tally(whole, together), rows
+    lines = [line for side in sides for line in side.to_crs(LONLAT).lines]
+    together = Side(path.parent, node(lines, in_degrees=True)[0], LONLAT)
+    return tally(whole, together.to_crs(whole.crs)), rows
 
 
-def _tally(truth: Side, proposal: Side, resolution_m: float = 1) -> Tally:
-    _check_alike(truth, proposal)
-    _check_near(truth, proposal, resolution_m)
-    crs = next((side.local_crs for side in (truth, proposal) if side.is_placed), None)
-    true, drawn = truth.lines_in(crs, resolution_m), proposal.lines_in(crs, resolution_m)
+def _tally(truth: Side, proposal: Side) -> Tally:
     try:
-        return tally_roads(true, drawn)
+        return tally_roads(truth.lines, proposal.lines)
     except UserError as error:
-        raise UserError(f"{truth.file.path} against {proposal.file.path}: {error}") from None
+        raise UserError(f"{truth.path} against {proposal.path}: {error}") from None
 
 
-def _check_alike(one: Side, other: Side) -> None:
-    if one.file.roads and other.file.roads and one.is_placed != other.is_placed:
-        placed, flat = (one, other) if one.is_placed else (other, one)
+def _check_comparable(one: Side, other: Side) -> None:
+    placed, flat = (one, other) if one.crs else (other, one)
+    if placed.crs and flat.lines and not flat.crs:
         raise UserError(
-            f"{placed.file.path} is georeferenced, but {flat.file.path} is in pixels or has no "
-            "CRS. Give both in map coordinates, or both in the same pixels."
+            f"{placed.path} is georeferenced, but {flat.path} is in pixels or has no CRS. "
+            "Give both in map coordinates, or both in the same pixels."
         )
-
-
-def _check_near(one: Side, other: Side, resolution_m: float = 1) -> None:
-    if not (one.file.roads and other.file.roads):
-        return
-    crs = one.local_crs if one.is_placed else None
-    lines = (to_shapely(side.lines_in(crs, resolution_m)) for side in (one, other))
-    apart_m = shapely.distance(*(shapely.box(*shapely.total_bounds(some)) for some in lines))
-    if apart_m > MAX_APART_M:
+    if (apart_m := shapely.distance(one.envelope, other.envelope)) > MAX_APART_M:
         raise UserError(
-            f"{one.file.path} and {other.file.path} lie {apart_m / 1000:,.0f} km apart. Check that "
+            f"{one.path} and {other.path} lie {apart_m / 1000:,.0f} km apart. Check that "
             "they show the same place, each in the right CRS and with x or longitude first."
         )

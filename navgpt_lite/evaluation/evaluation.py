@@ -1,34 +1,24 @@
 """A model's answers on a split, scored as the paper does and by their geometry."""
 
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from navgpt_lite import metrics
 from navgpt_lite.adapters.adapter import load_model
 from navgpt_lite.adapters.publish import check_push, push_model
 from navgpt_lite.dataset.storage import Tiles, is_massachusetts, open_dataset
-from navgpt_lite.errors import UserError, naming_keywords
-from navgpt_lite.metrics import (
-    RESAMPLES,
-    SCORE_NAMES,
-    TOLERANCE_M,
-    Agreement,
-    Tally,
-    attribute_answers,
-    crossing_answers,
-    tally_roads,
-)
-from navgpt_lite.roads.types import LabelSpec, Prediction, Predictor, Roads, lines_of
+from navgpt_lite.errors import UserError, naming_keywords, printable
+from navgpt_lite.metrics import SCORE_NAMES, Agreement, Tally, bootstrap
+from navgpt_lite.roads.types import LabelSpec, Prediction, Predictor, lines_of
 from navgpt_lite.terminal import counted, log, track
 
 MAX_SCALE_RATIO = 1.67  # the zoom that `build` takes from a service may be this much finer
 MIN_ROAD_TILES, MIN_EMPTY_TILES = 30, 10  # with fewer, the intervals understate the doubt
-UNREADABLE = -1  # in place of the count of an answer that does not parse, which is always wrong
-
+UNREADABLE = -1  # the count of an answer that is cut short before its first road: always wrong
 NAMES = {
     **SCORE_NAMES,
     "presence_accuracy": "Presence",
@@ -37,149 +27,95 @@ NAMES = {
     "parse_rate": "Answers that parse",
     "truncated_rate": "Answers cut short",
 }
+TABLES = {  # the paper's, with their titles and their truths
+    "presence_accuracy": ("Table 1: is there a road?", ["Road", "No road"]),
+    "count_class_accuracy": ("Table 2: one or several?", ["1 road", "2+ roads"]),
+}
 
 
-@dataclass(frozen=True)
-class Confusion:
-    """One of the paper's tables: a row of tiles for each truth, a column for each answer."""
-
-    title: str
-    truths: list[str]
-    answers: list[str]
-    tiles: list[list[int]]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """Each tile's truth and answer. A score that the captions cannot give is None."""
+    """Each tile's truth and answer, and their scores. One that the captions cannot give is None."""
 
-    tiles: Tiles
-    predictions: list[Prediction]
-    resolution_m: float | None  # None: unknown, and a pixel counts as a metre
-    labels: LabelSpec
+    def __init__(
+        self, tiles: Tiles, predictions: list[Prediction], pixel_m: float | None, labels: LabelSpec
+    ) -> None:
+        self.tiles, self.predictions, self.unit = tiles, predictions, "m" if pixel_m else "px"
+        self.scores: dict[str, float | None] = dict.fromkeys(NAMES)
+        self.intervals: dict[str, list[float]] = {}
+        self.constant: dict[str, float | None] = {}  # what the best single answer would score
+        self.tables: dict[str, dict[str, dict[str, int]]] = {}  # tiles by truth and answer
+        self.tallies: list[Tally] = []  # one for each tile, or none without coordinates
+        self.counts: list[tuple[int, int]] = []  # each tile's true and answered number of roads
+        roads, scale = [], pixel_m or 1  # likewise, in metres
+        for truth, answer in zip(tiles.samples, predictions, strict=True):
+            true, drawn = (len(one.roads) + one.unlocated for one in (truth, answer))
+            is_unreadable = answer.unlocated and not answer.complete
+            self.counts.append((true, UNREADABLE if is_unreadable else drawn))
+            roads.append([[r.along(r.line * scale) for r in one.roads] for one in (truth, answer)])
+        lines = [(lines_of(true), lines_of(drawn)) for true, drawn in roads]
+        finished = [answer for answer in predictions if answer.complete]
+        if not any(one.unlocated for one in (*tiles.samples, *finished)):
+            self.tallies = [metrics.tally_roads(*pair) for pair in track(lines, "Scoring")]
+        self._score_geometry()
+        self._score_counts()
 
-    @property
-    def unit(self) -> str:
-        return "m" if self.resolution_m else "px"
+        self.attributes: dict[str, Agreement] = {}
+        for name in sorted({key for _, drawn in roads for one in drawn for key in one.attributes}):
+            answers = [metrics.attribute_answers(true, drawn, name) for true, drawn in roads]
+            if agreement := Agreement.of([tile for tile in answers if tile]):
+                self.attributes[name] = agreement
+        answers = [metrics.crossing_answers(*pair) for pair in lines if labels.overpasses]
+        self.crossings = Agreement.of([tile for tile in answers if tile])
+        self.warnings = _doubts([true for true, _ in self.counts], labels)
 
-    @cached_property
-    def true_counts(self) -> NDArray[np.int_]:
-        """Each tile's number of roads. "Found a road" counts as one."""
-        return np.array([len(one.roads) + one.unlocated for one in self.tiles.samples])
+    def _score_geometry(self) -> None:
+        if np.any(tallies := np.array(self.tallies)):
+            self.scores |= metrics.pool(self.tallies).scores()._asdict()
+            bounds = bootstrap(tallies, lambda s: Tally(*s).scores() if s.any() else [np.nan] * 5)
+            self.intervals |= zip(SCORE_NAMES, bounds, strict=True)
 
-    @cached_property
-    def counts(self) -> NDArray[np.int_]:
-        """The same for the answers. One that is cut short before its first road is UNREADABLE."""
-        counts = [len(one.roads) + one.unlocated for one in self.predictions]
-        return np.where(
-            self._truncated & [one.unlocated for one in self.predictions], UNREADABLE, counts
-        )
-
-    @cached_property
-    def tallies(self) -> NDArray[np.float64] | None:
-        """A row of `Tally`'s fields for each tile; None without coordinates."""
-        answers = [one.unlocated for one in self.predictions if one.complete]
-        if any(answers) or any(one.unlocated for one in self.tiles.samples):
-            return None
-        return np.array(
-            [tally_roads(*map(lines_of, pair)) for pair in track(self._roads, "Scoring")]
-        )
-
-    @cached_property
-    def scores(self) -> dict[str, float | None]:
-        return self._scores(np.arange(len(self.counts)))
-
-    @cached_property
-    def constant(self) -> dict[str, float | None]:
-        """What giving every tile the best single answer would score."""
-        truths = self._classes(self.true_counts, self.counts)
-        return {
-            key: float(np.bincount(truth).max() / len(truth)) if len(truth) else None
-            for key, (truth, _) in truths.items()
+    def _score_counts(self) -> None:
+        """Ask the paper's questions of each tile, and count the answers that were cut short."""
+        presence, several = {0: "No road", UNREADABLE: "Unreadable"}, {1: "1 road"}
+        located = self.counts if self.tallies else []
+        questions: dict[str, list[Any]] = {
+            "presence_accuracy": [tuple(presence.get(n, "Road") for n in p) for p in self.counts],
+            "count_class_accuracy": [
+                tuple(several.get(n, "2+ roads") for n in pair) if min(pair) > 0 else None
+                for pair in located
+            ],
+            "count_accuracy": located,
         }
-
-    @cached_property
-    def intervals(self) -> dict[str, list[float]]:
-        """The 95% bootstrap interval of each score, over tiles."""
-        rng, size = np.random.default_rng(0), len(self.counts)
-        draws = [self._scores(rng.integers(size, size=size)) for _ in range(RESAMPLES)]
-        return {
-            key: np.nanpercentile(np.array([d[key] for d in draws], float), [2.5, 97.5]).tolist()
-            for key, score in self.scores.items()
-            if score is not None
-        }
-
-    @cached_property
-    def attributes(self) -> dict[str, Agreement]:
-        """By length, each attribute that both the labels and the model state."""
-        stated = {name for _, drawn in self._roads for road in drawn for name in road.attributes}
-        found = {
-            name: Agreement.of([attribute_answers(t, d, name) for t, d in self._roads])
-            for name in sorted(stated)
-        }
-        return {name: agreement for name, agreement in found.items() if agreement}
-
-    @cached_property
-    def crossings(self) -> Agreement | None:
-        """The crossings rightly joined or left apart, if the labels can tell."""
-        pairs = self._roads if self.labels.overpasses else []
-        return Agreement.of([crossing_answers(*map(lines_of, pair)) for pair in pairs])
+        for key, pairs in questions.items():
+            agreement = Agreement.of([Counter([pair] if pair else []) for pair in pairs])
+            self.constant[key] = agreement.constant if agreement else None
+            if agreement:
+                self.scores[key], self.intervals[key] = agreement.accuracy, agreement.interval
+            if agreement and key in TABLES:
+                truths = TABLES[key][1]
+                answers = dict.fromkeys([*truths, *(pair[1] for pair in pairs if pair)])
+                self.tables[key] = {t: {a: pairs.count((t, a)) for a in answers} for t in truths}
+        for key, tiles in {
+            "parse_rate": np.array([drawn != UNREADABLE for _, drawn in self.counts]),
+            "truncated_rate": np.array([not answer.complete for answer in self.predictions]),
+        }.items():
+            self.scores[key] = float(tiles.mean())
+            self.intervals[key] = bootstrap(tiles, lambda total: total / len(self.counts))
 
     @property
     def agreements(self) -> list[tuple[str, Agreement, str]]:
-        """Each of those with its title, and how much it rests on."""
+        """The attributes and the crossings, each with its title and how much it rests on."""
         rows = [(name, one, self.unit) for name, one in self.attributes.items()]
         rows += [("Joined or apart", self.crossings, "crossings")] if self.crossings else []
         return [(name, a, f"{a.drawn:.0%} of {a.total:,.0f} {unit}") for name, a, unit in rows]
 
-    @cached_property
-    def tables(self) -> dict[str, Confusion]:
-        """The paper's tables, by the score that each one gives."""
-        labels = {
-            "presence_accuracy": ("Table 1: is there a road?", ["Road", "No road"]),
-            "count_class_accuracy": ("Table 2: one or several?", ["1 road", "2+ roads"]),
-        }
-        classes, tables = self._classes(self.true_counts, self.counts), {}
-        for key, (title, truths) in labels.items():
-            truth, answer = classes[key]
-            if len(truth):
-                tiles = np.zeros((2, 3 if UNREADABLE in answer else 2), int)
-                np.add.at(tiles, (truth, answer), 1)
-                answers = [*truths, "Unreadable"][: tiles.shape[1]]
-                tables[key] = Confusion(title, truths, answers, tiles.tolist())
-        return tables
-
     @property
     def note(self) -> str:
         """What a reader must know about the geometric scores."""
-        if self.tallies is None:
+        if not self.tallies:
             return "Counts and geometry are not scored: the data or the model gives no coordinates."
-        tolerance = f"Centerlines match within {TOLERANCE_M:g} {self.unit}."
-        return (
-            tolerance
-            if self.unit == "m"
-            else f"{tolerance} With no known scale, a pixel counts as 1 m."
-        )
-
-    @property
-    def warnings(self) -> list[str]:
-        """The reasons to doubt the scores."""
-        found, with_roads = [], int(np.count_nonzero(self.true_counts))
-        if with_roads < MIN_ROAD_TILES:
-            found.append(
-                f"The truth has roads on only {counted(with_roads, 'tile')}, too few to tell how "
-                f"good the model is. Score it on at least {MIN_ROAD_TILES}."
-            )
-        elif (empty := len(self.tiles) - with_roads) < MIN_EMPTY_TILES:
-            found.append(
-                f"With {counted(empty, 'empty tile')}, presence says little: too few to tell."
-            )
-        if not self.labels.complete:
-            found.append(
-                "The truth may be incomplete, as it was built without --complete. A real road that "
-                "it lacks counts as a mistake, so the model may be better than it scores."
-            )
-        return found
+        scale = "" if self.unit == "m" else " With no known scale, a pixel counts as 1 m."
+        return f"Centerlines match within {metrics.TOLERANCE_M:g} {self.unit}.{scale}"
 
     def as_dict(self) -> dict[str, Any]:
         """Return what `evaluate --json` prints."""
@@ -191,47 +127,46 @@ class Evaluation:
             "crossings": self.crossings and asdict(self.crossings),
             "constant": self.constant,
             "intervals": self.intervals,
-            "tables": {key: table.tiles for key, table in self.tables.items()},
+            "tables": {k: [[*row.values()] for row in t.values()] for k, t in self.tables.items()},
             "warnings": self.warnings,
         }
 
     def __repr__(self) -> str:
-        scores = [f"{key}={score:.3f}" for key, score in self.scores.items() if score is not None]
-        return f"Evaluation({', '.join(scores)})"
+        """Return what `evaluate` prints."""
 
-    def _scores(self, rows: NDArray[np.intp]) -> dict[str, float | None]:
-        scores: dict[str, float | None] = dict.fromkeys(NAMES)
-        counts = self.counts[rows]
-        for key, (truth, answer) in self._classes(self.true_counts[rows], counts).items():
-            scores[key] = float(np.mean(truth == answer)) if len(truth) else None
-        if self.tallies is not None and self.tallies[rows].any():
-            scores |= Tally(*self.tallies[rows].sum(axis=0)).scores()._asdict()
-        scores["parse_rate"] = float(np.mean(counts != UNREADABLE))
-        scores["truncated_rate"] = float(np.mean(self._truncated[rows]))
-        return scores
+        def row(name: str, score: Any, interval: list[float], constant: float | None) -> str:
+            line = f"{name:22}{score:6.3f}{interval[0]:8.3f} to {interval[1]:.3f}"
+            return line if constant is None else f"{line}{constant:18.3f}"
 
-    @cached_property
-    def _roads(self) -> list[tuple[Roads, ...]]:
-        """Each tile's true and drawn roads, in metres."""
-        return [
-            tuple([r.along(r.line * (self.resolution_m or 1)) for r in one.roads] for one in pair)
-            for pair in zip(self.tiles.samples, self.predictions, strict=True)
-        ]
+        lines = [f"{counted(len(self.counts), 'tile'):23}Score     95% interval   Constant answer"]
+        for key, interval in self.intervals.items():
+            lines.append(row(NAMES[key], self.scores[key], interval, self.constant.get(key)))
+        for name, one, extent in self.agreements:
+            lines.append(f"{row(name, one.accuracy, one.interval, one.constant)}  on {extent}")
+        for key, table in self.tables.items():
+            title, truths = TABLES[key]
+            lines += ["", f"{title:28}" + "".join(f"{answer:>12}" for answer in table[truths[0]])]
+            for truth, counts in table.items():
+                lines.append(f"  Truth: {truth:19}" + "".join(f"{n:12}" for n in counts.values()))
+        return printable("\n".join([*lines, "", self.note]))
 
-    @cached_property
-    def _truncated(self) -> NDArray[np.bool_]:
-        return np.array([not one.complete for one in self.predictions])
 
-    def _classes(self, truth: NDArray, counts: NDArray) -> dict[str, tuple[NDArray, NDArray]]:
-        """Return the true and the answered class of each tile that a question applies to."""
-        has_counts = np.full(len(truth), self.tallies is not None)
-        both = has_counts & (truth > 0) & (counts > 0)
-        presence = np.where(counts == UNREADABLE, UNREADABLE, counts == 0)
-        return {
-            "presence_accuracy": ((truth == 0).astype(int), presence),
-            "count_class_accuracy": ((truth[both] > 1).astype(int), (counts[both] > 1).astype(int)),
-            "count_accuracy": (truth[has_counts], counts[has_counts]),
-        }
+def _doubts(true_counts: list[int], labels: LabelSpec) -> list[str]:
+    """Return the reasons to doubt the scores."""
+    doubts, empty = [], true_counts.count(0)
+    if (with_roads := len(true_counts) - empty) < MIN_ROAD_TILES:
+        doubts.append(
+            f"The truth has roads on only {counted(with_roads, 'tile')}, too few to tell how "
+            f"good the model is. Score it on at least {MIN_ROAD_TILES}."
+        )
+    elif empty < MIN_EMPTY_TILES:
+        doubts.append(f"The truth has {counted(empty, 'empty tile')}, too few to score presence.")
+    if not labels.complete:
+        doubts.append(
+            "The truth may be incomplete, as it was built without --complete. A real road that "
+            "it lacks counts as a mistake, so the model may be better than it scores."
+        )
+    return doubts
 
 
 @naming_keywords("data", "split")
@@ -250,8 +185,7 @@ def evaluate_model(
     if (ratio := model.tile.scale_ratio(dataset.tile)) > 1:
         fault = f"{data} has pixels of {given_m:g} m, but the model learned {wanted_m:g} m."
         if ratio > MAX_SCALE_RATIO:
-            advice = f"Build it again with --resolution {wanted_m:g}, from georeferenced imagery."
-            raise UserError(f"{fault} {advice}")
+            raise UserError(f"{fault} Build it again with --resolution {wanted_m:g}.")
         log.warning(f"{fault} `predict` resamples, so its maps may score a little differently.")
     predictions = model.draw(map(tiles.image, track(range(len(tiles)), "Drawing tiles")))
     evaluation = Evaluation(tiles, predictions, given_m or wanted_m, dataset.labels)

@@ -12,8 +12,8 @@ import numpy as np
 
 from navgpt_lite.dataset.storage import tile_picture
 from navgpt_lite.errors import UserError
-from navgpt_lite.evaluation.evaluation import NAMES, UNREADABLE, Evaluation
-from navgpt_lite.metrics import SCORE_NAMES, Tally
+from navgpt_lite.evaluation.evaluation import NAMES, TABLES, Evaluation
+from navgpt_lite.metrics import SCORE_NAMES
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR
 from navgpt_lite.vectors.signature import UNSEALED, check_replaceable, signed_output
@@ -36,18 +36,12 @@ def write_report(
 ) -> None:
     """Write the page. It has the training curve if the folder `model` has a metrics.jsonl."""
     check_report_path(Path(path))
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    curves = _read_losses(Path(model, "metrics.jsonl"))
-    page = templates.get_template("report.html.jinja").render(
+    template, curves = Path(__file__).with_suffix(".html.jinja"), _read_losses(Path(model))
+    page = jinja2.Template(template.read_text("utf-8"), autoescape=True).render(
         seal=UNSEALED,
         evaluation=evaluation,
         names=NAMES,
+        tables=TABLES,
         map_scores=SCORE_NAMES,
         model=_public_name(model),
         data=_public_name(data),
@@ -56,7 +50,7 @@ def write_report(
         top=np.vstack([(1, 1e-6), *curves.values()]).max(axis=0),  # the last step, the largest loss
         galleries=_galleries(evaluation),
         picture=partial(_picture, evaluation),
-        verdict=partial(_verdict, evaluation),
+        rank=partial(_rank, evaluation),
         caption=write_caption,
         road_colour=ROAD_COLOUR,
         truth_colour=TRUTH_COLOUR,
@@ -72,27 +66,24 @@ def _public_name(source: str | Path) -> str:
 
 def _galleries(evaluation: Evaluation) -> dict[str, list[int]]:
     """Return typical, the best and the worst tiles, but none twice and none rightly left empty."""
-    true, counts = evaluation.true_counts, evaluation.counts
-
-    def rank(tile: int) -> tuple[float, ...]:
-        if evaluation.tallies is None:
-            return (float(np.sign(true[tile]) == np.sign(counts[tile])),) * 2
-        # Scores as the page shows them. Among equals, a sliver of road is neither best nor worst.
-        tally = Tally(*evaluation.tallies[tile])
-        right_m, scores = tally.found_m + tally.correct_m, tally.scores()
-        return (
-            round(scores.f1, 2),
-            round(scores.apls, 2),
-            2 * right_m - tally.true_m - tally.drawn_m,
-        )
-
-    ranked = sorted(np.flatnonzero(true | counts).tolist(), key=rank, reverse=True)
+    ranks = {n: _rank(evaluation, n) for n, counts in enumerate(evaluation.counts) if any(counts)}
+    ranked = sorted(ranks, key=lambda tile: ranks[tile], reverse=True)
     count = min(GALLERY_TILES, len(ranked) // 3)
-    best = [tile for tile in ranked[:count] if rank(tile)[0] > 0]
-    worst = [tile for tile in ranked[::-1][:count] if rank(tile)[:2] < (1, 1)]
+    best = [tile for tile in ranked[:count] if ranks[tile][0] > 0]
+    worst = [tile for tile in ranked[::-1][:count] if ranks[tile][:2] < (1, 1)]
     quarters = np.array_split(ranked[len(best) : len(ranked) - len(worst)], TYPICAL_TILES)
     typical = [int(part[len(part) // 2]) for part in quarters if len(part)]
     return {"typical": typical, "best": best, "worst": worst}
+
+
+def _rank(evaluation: Evaluation, tile: int) -> tuple[float, float, float]:
+    """Return F1 and APLS as the page shows them, and among equals the metres rightly drawn."""
+    if not evaluation.tallies:
+        is_found = min(evaluation.counts[tile]) > 0
+        return is_found, is_found, 0
+    tally = evaluation.tallies[tile]
+    balance_m = 2 * (tally.found_m + tally.correct_m) - tally.true_m - tally.drawn_m
+    return round(tally.scores().f1, 2), round(tally.scores().apls, 2), balance_m
 
 
 def _picture(evaluation: Evaluation, tile: int) -> str:
@@ -102,28 +93,16 @@ def _picture(evaluation: Evaluation, tile: int) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
 
 
-def _verdict(evaluation: Evaluation, tile: int) -> str:
-    if evaluation.counts[tile] == UNREADABLE:
-        return "Unreadable answer"
-    if evaluation.tallies is None:
-        return write_caption(evaluation.predictions[tile])
-    scores = Tally(*evaluation.tallies[tile]).scores()
-    return f"F1 {scores.f1:.2f}, APLS {scores.apls:.2f}"
-
-
-def _read_losses(metrics: Path) -> dict[str, np.ndarray]:
+def _read_losses(folder: Path) -> dict[str, np.ndarray]:
     """Return (step, loss) rows for each curve, averaged down to what a chart can show."""
-    if not metrics.is_file():
-        return {}
-    rows = []
-    for line in metrics.read_text("utf-8-sig", errors="replace").splitlines():
-        with suppress(json.JSONDecodeError):  # a run that is still going ends in half a line
+    rows, curves = [], {}
+    # Not every model has a log, and that of a run which is still going ends in half a line.
+    with suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as lines:
+        for line in lines:
             rows.append(json.loads(line))
-    curves = {}
     for key, name in LOSSES.items():
-        points = np.array([(row["step"], row[key]) for row in rows if key in row], float)
-        points = points[np.isfinite(points).all(axis=-1)]
-        if points.size:
+        points = [(row["step"], row[key]) for row in rows if np.isfinite(row.get(key, np.nan))]
+        if points:
             groups = np.array_split(points, min(CURVE_POINTS, len(points)))
             curves[name] = np.array([group.mean(axis=0) for group in groups])
     return curves

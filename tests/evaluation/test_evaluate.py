@@ -9,7 +9,6 @@ from painted import caption_of
 from navgpt_lite.cli import main
 from navgpt_lite.dataset.storage import make_row, write_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.evaluate import as_text
 from navgpt_lite.evaluation.evaluation import evaluate_model
 from navgpt_lite.evaluation.report import write_report
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, parse_caption
@@ -97,7 +96,7 @@ def test_the_papers_first_table_gives_its_accuracy_and_the_constant_answer_beats
 def test_the_papers_second_table_counts_only_tiles_where_both_have_roads(tmp_path):
     counts = [(1, 1)] * 12 + [(1, 2)] * 3 + [(2, 1)] * 19 + [(3, 2), (0, 1), (2, 0), (0, 0)]
     evaluation = evaluate(tmp_path, [(streets(a), streets(b)) for a, b in counts])
-    assert evaluation.tables["count_class_accuracy"].tiles == [[12, 3], [19, 1]]
+    assert evaluation.as_dict()["tables"]["count_class_accuracy"] == [[12, 3], [19, 1]]
     assert evaluation.scores["count_class_accuracy"] == 13 / 35
     assert evaluation.constant["count_class_accuracy"] == 20 / 35
     assert evaluation.scores["count_accuracy"] == 13 / 38
@@ -140,7 +139,7 @@ def test_a_split_with_no_roads_and_none_drawn_has_no_geometry_score(tmp_path):
 
 def test_an_unreadable_answer_is_wrong_even_on_an_empty_tile(tmp_path):
     evaluation = evaluate(tmp_path, [(NO_ROADS, CUT_SHORT), (streets(1),) * 2], cut_short=[1])
-    assert evaluation.tables["presence_accuracy"].tiles == [[1, 0, 0], [0, 0, 1]]
+    assert evaluation.as_dict()["tables"]["presence_accuracy"] == [[1, 0, 0], [0, 0, 1]]
     keys = "presence_accuracy", "count_accuracy", "parse_rate", "truncated_rate"
     assert [evaluation.scores[key] for key in keys] == [0.5, 0.5, 0.5, 1]
 
@@ -188,7 +187,7 @@ def test_an_attribute_is_scored_by_length_where_the_road_was_drawn(tmp_path):
         [0.75, 0.75, 0.8, 100]
     )
     assert [own["accuracy"] for own in kind["by_value"].values()] == [1, 0]
-    assert result["crossings"] is None and "on 80% of 100 m" in as_text(evaluation)
+    assert result["crossings"] is None and "on 80% of 100 m" in str(evaluation)
     write_report(evaluation, tmp_path / "r.html", model="m", data="d", split="test")
     assert "<i>main" in Page(tmp_path / "r.html").text
 
