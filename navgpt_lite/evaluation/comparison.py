@@ -118,9 +118,8 @@ def _find(path: Path, unit_m: float, layer: Layers, road_values: Sequence[str]) 
     files = find_road_files(path, ROAD_SUFFIXES + RASTER_SUFFIXES)
     # Pictures beside road files are overlays, and beside files named as masks they are imagery.
     if not (vectors := [file for file in files if file.suffix.lower() not in RASTER_SUFFIXES]):
-        return {
-            one: partial(_trace, one, road_values) for one in separate(files, files)[1] or files
-        }
+        masks = separate(files, files)[1] or files
+        return {mask: partial(_trace, mask, unit_m, road_values) for mask in masks}
     readers: Readers = {}
     for file in vectors:
         if file.suffix.lower() == ".csv":
