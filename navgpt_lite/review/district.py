@@ -71,8 +71,7 @@ class District:
 
     def accepted(self) -> SceneRoads:
         roads: Roads = [*self.having("accepted")]
-        junctions = self.known.junctions(list(degrees(lines_of(roads))))
-        return SceneRoads(self.scene, roads, self._known_roads, junctions)
+        return SceneRoads(self.scene, roads, self._known_roads, self.known.junctions(roads))
 
     def on_imagery(self) -> SceneRoads:
         """Return the accepted and the visible known roads, without the map's offset."""

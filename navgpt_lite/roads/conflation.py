@@ -89,10 +89,14 @@ class KnownLines:
         return shapely.get_coordinates(shapes[own] & self._level.geometries[other])
 
     def touching(self, points: Iterable[Point]) -> set[Point]:
-        return set(self.junctions(list(points)))
+        """Return those of `points` at which a new road would meet a known one."""
+        near, owners = self._tree.query(as_shapes(points := list(points)), "dwithin", TOUCH_PX)
+        on_lines = {points[n] for n in near[self._is_joinable[owners]]}
+        return on_lines | (self.dead_ends.keys() & points)
 
-    def junctions(self, points: list[Point]) -> Junctions:
-        """Return where those of `points` that can be junctions lie on the known roads."""
+    def junctions(self, roads: Roads) -> Junctions:
+        """Return where the ends of new roads meet the known ones."""
+        points = list(degrees(lines_of(roads)))
         found: dict[Point, list[Junction]] = {}
         pairs = self._tree.query(as_shapes(points), "dwithin", TOUCH_PX)
         for point, owner in pairs[:, self._is_joinable[pairs[1]]].T:
@@ -182,8 +186,7 @@ def conflate(drawn: Roads, known: KnownLines, overpasses: bool) -> Conflation:
         roads = _attached(roads, known.landings(lines_of(roads)), known)
         roads = _pruned(_through(roads, _unmet_nodes(roads, known, overpasses), known), known)
     roads = _without_slivers(roads, known)
-    junctions = known.junctions(list(degrees(lines_of(roads))))
-    return Conflation(sorted(roads, key=lambda road: -road.confidence), junctions)
+    return Conflation(sorted(roads, key=lambda road: -road.confidence), known.junctions(roads))
 
 
 def as_one_network(new: Roads, known: Roads) -> tuple[Roads, Roads]:
