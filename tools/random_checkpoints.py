@@ -139,6 +139,13 @@ def write_vlm(folder: Path, family: str) -> Path:
     elif family == "idefics3":
         images = t.Idefics3ImageProcessor(max_image_size={"longest_edge": 56})
         processor_options = {"image_seq_len": 4}
+    elif family == "llama4":  # not among VLM_FAMILIES: it is refused
+        images, placeholder = t.Llama4ImageProcessor(size={"height": 56, "width": 56}), "<|image|>"
+        tokenizer.add_tokens([placeholder, "<|patch|>"], special_tokens=True)
+        options = {"image_token_id": tokenizer.convert_tokens_to_ids("<|patch|>")}
+        vision |= {"intermediate_size": 128, "vision_output_dim": 32}
+        vision |= {"projector_input_dim": 32, "projector_output_dim": 32}
+        text |= {"intermediate_size_mlp": 64, "num_local_experts": 2}
     else:
         images = t.Qwen2VLImageProcessor(size={"shortest_edge": 28**2, "longest_edge": 84**2})
         processor_options = {"video_processor": t.Qwen2VLVideoProcessor()}

@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface
 
 from navgpt_lite.model.device import upload
 
 ATTENTION = "navgpt_lite"  # an `attn_implementation`
-CPU_ATTENTION = "navgpt_lite_cpu"  # another, with transformers' own masks and cache
 # Not cuDNN, which plans again for each new shape, and every step has one.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SPARE_TOKENS = 32  # the cache grows by this many at a time
@@ -50,18 +49,7 @@ def _attention(
     return outputs.to(query.dtype), None
 
 
-def _stock_in_float32(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-) -> tuple[Tensor, None]:
-    states = query.float(), key.float(), value.float()
-    with torch.autocast("cpu", enabled=False):
-        outputs, _ = AttentionInterface()["sdpa"](module, *states, attention_mask, **options)
-    return outputs.to(query.dtype), None
-
-
 AttentionInterface.register(ATTENTION, _attention)
-AttentionInterface.register(CPU_ATTENTION, _stock_in_float32)
-AttentionMaskInterface.register(CPU_ATTENTION, AttentionMaskInterface()["sdpa"])
 
 
 def causal_attention(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -102,25 +90,12 @@ def flash_packing(lengths: Sequence[int], device: torch.device) -> Attend:
     return attend
 
 
-def padded_packing(lengths: Sequence[int], device: torch.device) -> Attend:
-    """The same, as a batch for each power of two in length. Padding is last, so needs no mask."""
-    sizes = np.array(lengths)
-    starts, powers = sizes.cumsum() - sizes, np.ceil(np.log2(sizes))
-    batches = []  # of token indices, with a sample's last token repeated as its padding
-    for power in np.unique(powers):
-        start, size = starts[powers == power, None], sizes[powers == power, None]
-        batches.append(start + np.minimum(np.arange(size.max()), size - 1))
-    tokens = np.concatenate([batch.ravel() for batch in batches])
-    padded, packed = upload(tokens, device), upload(np.unique(tokens, return_index=True)[1], device)
-
-    def pad(states: Tensor) -> list[Tensor]:
-        parts = states.squeeze(0).transpose(0, 1).index_select(0, padded)
-        pairs = zip(parts.split([batch.size for batch in batches]), batches, strict=True)
-        return [part.unflatten(0, batch.shape).transpose(1, 2) for part, batch in pairs]
+def plain_packing(lengths: Sequence[int]) -> Attend:
+    """The same without FlashAttention: one sample after another."""
 
     def attend(layer: AttentionLayer, *states: Tensor) -> Tensor:
-        outputs = [causal_attention(layer, *qkv) for qkv in zip(*map(pad, states), strict=True)]
-        return torch.cat([part.flatten(0, 1) for part in outputs]).index_select(0, packed)[None]
+        samples = zip(*(state.split(list(lengths), dim=2) for state in states), strict=True)
+        return torch.cat([causal_attention(layer, *sample) for sample in samples], dim=1)
 
     return attend
 

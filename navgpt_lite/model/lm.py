@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from more_itertools import interleave
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -34,13 +35,7 @@ LORA_SCALE = 2  # alpha / rank
 MAX_CPU_PARAMETERS = 1e9  # a larger model does not fall back on the CPU unasked
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one will do
-TOKENIZER_EXTRAS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-)
+TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 # The system lines that each Vicuna was tuned with; they must match to the letter.
 VICUNA_SYSTEM = (
@@ -68,7 +63,7 @@ class Prompter:
         self.repo, self.recorded, self.processor = repo, recorded, processor
         if not any(repo.find(filename) for filename in TOKENIZER_FILES):
             raise UserError(f"{repo.name} has no tokenizer. Check that it is a language model.")
-        for filename in TOKENIZER_EXTRAS:
+        for filename in (*TOKENIZER_EXTRAS, "merges.txt", "chat_template.jinja"):
             repo.find(filename)
         vicuna: Style = "vicuna_v0" if VICUNA_V0_NAME.search(repo.name) else "vicuna"
         self.style: Style = style or ("template" if self.tokenizer.chat_template else vicuna)
@@ -106,15 +101,11 @@ class Prompter:
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end an answer, by the tokenizer. The first is the one to teach."""
-        stops = [self.tokenizer.eos_token_id]
-        if self.style == "template":
-            # Some templates close a turn with a token of their own, such as <end_of_turn>.
-            _, _, closing = self.render("?", "\0", "?").partition("\0")
-            first = self.tokenizer.encode(closing.lstrip(), add_special_tokens=False)[:1]
-            stops = [
-                token for token in first if token in self.tokenizer.added_tokens_decoder
-            ] + stops
-        return list(dict.fromkeys(stops))
+        # Some templates close a turn with a token of their own, such as <end_of_turn>.
+        turns = self.render("?", "\0", "?") if self.style == "template" else ""
+        first = self.tokenizer.encode(turns.partition("\0")[2].lstrip(), add_special_tokens=False)
+        closing = [token for token in first[:1] if token in self.tokenizer.added_tokens_decoder]
+        return list(dict.fromkeys([*closing, self.tokenizer.eos_token_id]))
 
     def render(self, *turns: str) -> str:
         roles = ("user", "assistant")
@@ -178,22 +169,20 @@ class LanguageModel(nn.Module):
     def forward_packed(self, embeds: Tensor, lengths: Sequence[int]) -> Tensor:
         """Return the hidden states (tokens, width) of samples laid end to end, each read alone."""
         positions = hardware.upload(np.concatenate(list(map(np.arange, lengths))), self.device)
-        has_flash = hardware.has_flash_attention(self.device) and self.dtype != torch.float32
-        packing = attention.flash_packing if has_flash else attention.padded_packing
-        return self._run(embeds[None], positions, packing(lengths, self.device)).squeeze(0)
+        attend = attention.plain_packing(lengths)
+        if hardware.has_flash_attention(self.device) and self.dtype != torch.float32:
+            attend = attention.flash_packing(lengths, self.device)
+        return self._run(embeds[None], positions, attend).squeeze(0)
 
-    def forward_answers(self, prefixes: Tensor, tokens: Tensor, counts: Sequence[int]) -> Tensor:
+    def forward_answers(self, prefixes: Tensor, tokens: Tensor, counts: list[int]) -> Tensor:
         """Return the hidden state at each of `tokens` (sum of counts, width).
 
         Each sample is a row of `prefixes` (samples, length, width), and then its count of tokens.
         """
-        samples, length, _ = prefixes.shape
-        is_answer = np.concatenate([np.arange(length + count) >= length for count in counts])
-        places = np.argsort(is_answer, kind="stable")  # of the prefixes, and then of the tokens
-        order, where = hardware.upload(np.stack([np.argsort(places), places]), self.device)
-        embeds = torch.cat([prefixes.flatten(0, 1), tokens]).index_select(0, order)
+        embeds, length = torch.cat([*interleave(prefixes, tokens.split(counts))]), prefixes.shape[1]
         hidden = self.forward_packed(embeds, [length + count for count in counts])
-        return hidden.index_select(0, where[samples * length :])
+        is_answer = np.concatenate([np.arange(length + count) >= length for count in counts])
+        return hidden.index_select(0, hardware.upload(np.flatnonzero(is_answer), self.device))
 
     def start_decoding(self) -> attention.DecodeState:
         return attention.DecodeState(self._run)

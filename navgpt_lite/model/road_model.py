@@ -139,27 +139,22 @@ class RoadModel(nn.Module):
         prompts = prompts or [Prompt()] * len(next(iter(features.values())))
         cache_bytes = DECODING_SHARE * hardware.free_bytes(self.device)
         cache_tokens = int(cache_bytes / max(1, self.lm.cached_token_bytes))
-        was_training = self.training
         self.eval()
-        try:
-            while True:
-                limits = DecodeLimits(self.recipe.max_tokens, cache_tokens, self.head.prefix_tokens)
-                try:
-                    with hardware.autocast(self.device, self.dtype):
-                        return self.head.draw(self.lm, self._for_head(features), prompts, limits)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                if limits.rows(0) == 1:
-                    raise UserError(
-                        f"{self.device} has too little free memory to draw even one answer at a "
-                        "time. Close what else is using it, or choose a model with a smaller "
-                        "language model."
-                    )
-                cache_tokens //= 2
-                self.encoder.release()
-        finally:
-            self.train(was_training)
+        while True:
+            limits = DecodeLimits(self.recipe.max_tokens, cache_tokens, self.head.prefix_tokens)
+            try:
+                with hardware.autocast(self.device, self.dtype):
+                    return self.head.draw(self.lm, self._for_head(features), prompts, limits)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if limits.rows(0) == 1:
+                raise UserError(
+                    f"{self.device} has too little free memory to draw even one answer. Close "
+                    "what else is using it, or choose a model with a smaller language model."
+                )
+            cache_tokens //= 2
+            self.encoder.release()
 
     def _encoded(
         self, asked: Iterator[tuple[Pixels, Prompt]]
@@ -211,10 +206,13 @@ def open_bases(
     prompt: str | None = None,
 ) -> tuple[Encoder, LanguageModel]:
     """Return the frozen stack: two models, or the two sides of one vision-language model."""
-    if recipe.vlm:
-        vlm = load_vlm(recipe.lm, recipe.four_bit, weights, prompt)
-        return VlmEncoder(vlm, recipe, size_px), vlm
-    return open_encoder(recipe, size_px), load_language_model(recipe, weights, style, prompt)
+    if not recipe.vlm:
+        return open_encoder(recipe, size_px), load_language_model(recipe, weights, style, prompt)
+    vlm = load_vlm(recipe.lm, weights=False, prompt=prompt)
+    encoder = VlmEncoder(vlm, recipe, size_px)  # which refuses a family that cannot work
+    if weights:
+        encoder.lm = vlm.with_weights(recipe.four_bit)
+    return encoder, encoder.lm
 
 
 def is_out_of_memory(error: Exception) -> bool:

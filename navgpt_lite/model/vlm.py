@@ -6,13 +6,12 @@ skipped, and the projection is given the features in place of what the tower pas
 positions, masks and logits are all the family's own, and a new family needs no code here.
 """
 
-import copy
 import hashlib
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -26,18 +25,11 @@ from torch.utils.hooks import RemovableHandle
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
-from navgpt_lite.model.attention import CPU_ATTENTION
 from navgpt_lite.model.digits import ANCHOR, CaptionExample, CaptionHead, CaptionWriter
 from navgpt_lite.model.encoders.encoder import Encoder, Preprocessing
 from navgpt_lite.model.head import Features, FeatureShape
 from navgpt_lite.model.hub import MANIFEST, open_repo
-from navgpt_lite.model.lm import (
-    FAMILIES,
-    LanguageModel,
-    Prompter,
-    attach_lora,
-    load_frozen,
-)
+from navgpt_lite.model.lm import FAMILIES, LanguageModel, Prompter, attach_lora, load_frozen
 from navgpt_lite.model.weights import read_config
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.types import Prediction
@@ -48,6 +40,8 @@ PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 # Samples within this ratio of length are padded to one batch. A card gains more by larger ones.
 LENGTH_RATIO = {"cpu": 1.15, "mps": 1.5, "cuda": 2}
 IGNORED = -100  # a label that `cross_entropy` leaves out
+AUTO_CLASS = transformers.AutoModelForImageTextToText
+CPU_ATTENTION = "navgpt_lite_cpu"  # an `attn_implementation`, with the masks of sdpa
 
 
 class VisionLanguageModel(LanguageModel):
@@ -55,18 +49,26 @@ class VisionLanguageModel(LanguageModel):
 
     def __init__(self, model: Any, prompter: Prompter) -> None:
         super().__init__(model, prompter)
-        self.processor, self.projections = prompter.processor, _find_projections(model)
-        self._untuned: dict[str, Tensor] = {}
+        self.processor = prompter.processor
+        self.projections: dict[str, nn.Module] = {}
+        for name, module in model.named_modules():
+            is_inner = name.startswith(tuple(f"{outer}." for outer in self.projections))
+            if PROJECTION.search(name) and not is_inner and "audio" not in name:
+                self.projections[name] = module
+
+    def with_weights(self, four_bit: bool = False) -> "VisionLanguageModel":
+        """Return the same model, loaded. Only its decoder is ever quantized."""
+        plain = [self.model.get_encoder("image"), self.model.get_output_embeddings()]
+        names = [name for name, module in self.model.named_modules() if module in plain]
+        options: dict[str, Any] = {"four_bit": four_bit, "unquantized": [*names, *self.projections]}
+        model = load_frozen(AUTO_CLASS, self.repo, self.model.config, **options)
+        is_slow = model.device.type == "cpu" and self.dtype == torch.bfloat16
+        if is_slow and self.config.model_type in FAMILIES:
+            model.set_attn_implementation(CPU_ATTENTION)
+        return VisionLanguageModel(model, self.prompter).eval()
 
     def make_trainable(self, lora_rank: int) -> None:
         """Train the projection, in float32, and LoRA on the decoder."""
-        tower, decoder = self.model.get_encoder("image"), self.model.get_decoder()
-        is_apart = tower not in decoder.modules() and decoder not in tower.modules()
-        if not (self.projections and is_apart and hasattr(decoder, "layers")):
-            raise UserError(
-                f"{self.repo.name} is not a vision tower, a projection and a decoder, so it cannot "
-                "be trained. Set model.vlm to a model such as Qwen-VL, Gemma 3, LLaVA or SmolVLM."
-            )
         if lora_rank:
             attach_lora(self.model, lora_rank, list(self.lora_layers()))
         self._untuned = {name: w.clone() for name, w in self.projection_weights().items()}
@@ -83,7 +85,7 @@ class VisionLanguageModel(LanguageModel):
         """Answer as the base model does, without the adapter."""
         if self.repo.find(MANIFEST):
             raise UserError("a merged model has no base model left to ask. Give its adapter.")
-        tuned = copy.deepcopy(self.projection_weights())
+        tuned = {name: weight.clone() for name, weight in self.projection_weights().items()}
         adapted: list[Any] = [layer for layer in self.modules() if hasattr(layer, "lora_A")]
         with ExitStack() as undo:
             undo.callback(self.model.load_state_dict, tuned, strict=False)
@@ -97,29 +99,27 @@ class VisionLanguageModel(LanguageModel):
         """Return the model's inputs for the same prompt about each image."""
         has_bos = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
         given = {"text": [prompt] * len(images), "images": [[Image.fromarray(i)] for i in images]}
-        return dict(self.processor(**given, add_special_tokens=not has_bos, return_tensors="pt"))
+        inputs = self.processor(**given, add_special_tokens=not has_bos, return_tensors="pt")
+        return dict(inputs.to(self.dtype))
 
     def on_device(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        moved = {name: hardware.upload(value, self.device) for name, value in inputs.items()}
-        return {n: v.to(self.dtype) if v.is_floating_point() else v for n, v in moved.items()}
+        return {name: hardware.upload(value, self.device) for name, value in inputs.items()}
 
     @contextmanager
-    def intercepting(self, change: Callable[[Tensor], Tensor], skip: nn.Module) -> Iterator[None]:
-        """Pass each projection's input through `change`, and skip the layers of a part."""
+    def intercepting(self, change: Callable[[Tensor], Tensor], *skip: nn.Module) -> Iterator[None]:
+        """Pass each projection's input through `change`, and skip the layers of some parts."""
         with ExitStack() as undo:
             for module in self.projections.values():
                 undo.enter_context(_change_inputs(module, change))
-            for layer in skip.modules():
+            for layer in chain(*(part.modules() for part in skip)):
                 if isinstance(layer, transformers.GradientCheckpointingLayer):
                     undo.callback(setattr, layer, "forward", layer.forward)
                     layer.forward = lambda hidden_states, *_, **__: hidden_states
             yield
 
 
-def load_vlm(
-    name: str, four_bit: bool = False, weights: bool = True, prompt: str | None = None
-) -> VisionLanguageModel:
-    """Load an image-text model by folder or Hub id. Without `weights`, only check and size it."""
+def load_vlm(name: str, weights: bool = True, prompt: str | None = None) -> VisionLanguageModel:
+    """Load an image-text model by folder or Hub id. Without `weights`, on the meta device."""
     repo = open_repo(name, PROCESSOR_FILES)
     config = read_config(repo)
     reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -138,17 +138,31 @@ def load_vlm(
     if getattr(images, "do_center_crop", False) and images.size.get("shortest_edge"):
         # Resized to just the crop, a square tile is seen whole, and so are all its coordinates.
         images.size = type(images.size)(shortest_edge=images.crop_size["height"])
-    prompter = Prompter(repo, "template", prompt, processor)
-    auto = transformers.AutoModelForImageTextToText
-    model = load_frozen(auto, repo, config, weights=False)
-    if weights:
-        parts = [model.get_encoder("image"), model.get_output_embeddings()]
-        unquantized = [name for name, module in model.named_modules() if module in parts]
-        unquantized += _find_projections(model)
-        model = load_frozen(auto, repo, config, four_bit=four_bit, unquantized=unquantized)
-        if model.device.type == "cpu" and config.get_text_config().model_type in FAMILIES:
-            model.get_decoder().set_attn_implementation(CPU_ATTENTION)  # see `attention_dtype`
-    return VisionLanguageModel(model, prompter).eval()
+    model = load_frozen(AUTO_CLASS, repo, config, weights=False)
+    vlm = VisionLanguageModel(model, Prompter(repo, "template", prompt, processor)).eval()
+    return vlm.with_weights() if weights else vlm
+
+
+def _attend_by_head(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """In bfloat16 on a CPU, plain products that fit its cache are twice as fast as sdpa."""
+    mask, (_, _, new, width), (_, key_heads, total, _) = attention_mask, query.shape, key.shape
+    if (is_causal := options.get("is_causal")) is None:
+        is_causal = getattr(module, "is_causal", True)
+    if mask is None and new > 1 and is_causal:
+        mask = torch.ones(new, total, dtype=torch.bool).tril()
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0, torch.finfo(query.dtype).min).to(query.dtype)
+    queries, outputs = (query * (options.get("scaling") or width**-0.5)).chunk(key_heads, 1), []
+    for heads, keys, values in zip(queries, key.split(1, 1), value.split(1, 1), strict=True):
+        scores = heads @ keys.mT
+        outputs.append((scores if mask is None else scores + mask).softmax(-1) @ values)
+    return torch.cat(outputs, dim=1).transpose(1, 2).contiguous(), None
+
+
+transformers.AttentionInterface.register(CPU_ATTENTION, _attend_by_head)
+transformers.AttentionMaskInterface.register(CPU_ATTENTION, transformers.masking_utils.sdpa_mask)
 
 
 def _change_inputs(module: nn.Module, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
@@ -163,15 +177,6 @@ def _change_inputs(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Rem
     return module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
 
 
-def _find_projections(model: nn.Module) -> dict[str, nn.Module]:
-    found: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        is_inner = name.startswith(tuple(f"{outer}." for outer in found))
-        if PROJECTION.search(name) and not is_inner and "audio" not in name:
-            found[name] = module
-    return found
-
-
 class VlmEncoder(Encoder):
     """The vision tower. A tile's "patches" are all the projection's inputs, in one row."""
 
@@ -179,11 +184,33 @@ class VlmEncoder(Encoder):
         super().__init__(lm.repo, recipe, depth=1)
         self.lm, self.four_bit, self.prompt = lm, recipe.four_bit, lm.prompter.text("?")
         self.preprocessing = Preprocessing(size_px, (0, 0, 0), (1, 1, 1))  # the processor does it
-        # Only running the tower would tell the features' size. This is near enough to plan with.
-        vision = getattr(lm.model.config, "vision_config", None)
-        pixels = lm.inputs(self.prompt, _blank_tile(size_px))["pixel_values"].numel() / 3
-        grid = math.ceil(math.sqrt(pixels) / np.max(getattr(vision, "patch_size", 16)))
-        self.shape = FeatureShape(grid, getattr(vision, "hidden_size", lm.width))
+        try:
+            self.shape = FeatureShape(1, self._rehearse(size_px))
+        except Exception as error:  # raised by the family's own code, so of any type
+            raise UserError(
+                f"{lm.repo.name} cannot be trained on cached features ({error}). Set model.vlm "
+                "to a model such as Qwen-VL, Gemma 3, LLaVA or SmolVLM."
+            ) from error
+
+    def _rehearse(self, size_px: int) -> int:
+        """Run the model as training will, with zeros for weights. Return the size of a row."""
+        model, sizes = self.lm.model, []
+        tower, decoder = model.get_encoder("image"), model.get_decoder()
+        is_apart = tower not in decoder.modules() and decoder not in tower.modules()
+        if not (self.lm.projections and is_apart and hasattr(decoder, "layers")):
+            raise ValueError("it is not a vision tower, a projection and a decoder")
+
+        def count(features: Tensor) -> Tensor:
+            sizes.append(features.numel())
+            return features
+
+        # Each is a view of one number, so a model of any size takes no memory.
+        tensors = chain(model.base_model.named_parameters(), model.base_model.named_buffers())
+        zeros = {name: torch.zeros((), dtype=t.dtype).expand(t.shape) for name, t in tensors}
+        inputs = self.lm.inputs(self.prompt, _blank_tile(size_px)) | {"use_cache": False}
+        with self.lm.intercepting(count, tower, decoder):
+            torch.func.functional_call(model.base_model, zeros, kwargs=inputs)
+        return sum(sizes)
 
     @property
     def fingerprint(self) -> str:
@@ -193,7 +220,7 @@ class VlmEncoder(Encoder):
     def load(self, weights: bool = True) -> nn.Module:
         if not weights:
             return self.lm.model.get_encoder("image")
-        return load_vlm(self.pinned, self.four_bit) if self.lm.device.type == "meta" else self.lm
+        return self.lm.with_weights(self.four_bit) if self.lm.device.type == "meta" else self.lm
 
     def encode(self, pixels: Tensor, feature_names: Sequence[str], resize: bool = True) -> Features:
         return self._encode(self.network, pixels, feature_names)
@@ -206,9 +233,11 @@ class VlmEncoder(Encoder):
             return features
 
         inputs = network.inputs(self.prompt, pixels.numpy())
-        with network.intercepting(record, skip=network.model.get_decoder()):
+        with network.intercepting(record, network.model.get_decoder()):
             network.model.base_model(**network.on_device(inputs), use_cache=False)
-        return {"patches": torch.cat(rows, dim=1).to(self.dtype)}
+        return {
+            "patches": torch.cat(rows, dim=1).view(len(pixels), self.shape.width).to(self.dtype)
+        }
 
 
 class VlmHead(CaptionHead):
@@ -226,9 +255,10 @@ class VlmHead(CaptionHead):
         lm.make_trainable(recipe.lora_rank)
 
     def loss(self, lm: Any, features: Features, examples: Sequence[CaptionExample]) -> Tensor:
+        lengths = [self.prefix_tokens + example.tokens for example in examples]
+
         def length_group(row: int) -> int:
-            length = self.prefix_tokens + examples[row].tokens
-            return int(math.log(length / self.prefix_tokens, LENGTH_RATIO[lm.device.type]))
+            return int(math.log(max(lengths) / lengths[row], LENGTH_RATIO[lm.device.type]))
 
         losses = []
         for _, group in groupby(sorted(range(len(examples)), key=length_group), length_group):
@@ -282,7 +312,7 @@ class VlmHead(CaptionHead):
             start, read = read, read + blank.numel() // tiles
             return patches[:, start:read].reshape(blank.shape)
 
-        with lm.intercepting(replace, skip=lm.model.get_encoder("image")):
+        with lm.intercepting(replace, lm.model.get_encoder("image")):
             yield lm.on_device(inputs)
 
 

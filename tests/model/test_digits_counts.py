@@ -6,6 +6,7 @@ import torch
 from device_counts import counting
 from sketches import new_model
 
+from navgpt_lite.model import attention
 from navgpt_lite.model.attention import DecodeState
 from navgpt_lite.roads.types import Road, Sample
 
@@ -17,7 +18,10 @@ def model(tiny, deep_lm):
         return new_model(tiny.blip2, deep_lm, four_bit=False, lora_rank=2, max_tokens=32)
 
 
-def test_a_micro_batch_never_waits_and_repeats_nothing_for_its_tiles_or_tokens(model):
+def test_a_micro_batch_never_waits_and_repeats_nothing_for_its_tiles_or_tokens(model, monkeypatch):
+    monkeypatch.setattr("navgpt_lite.model.device.has_flash_attention", lambda device: True)
+    monkeypatch.setattr(attention, "varlen_attn", lambda q, k, v, *_, **__: q + k + v)
+
     def count(tiles, roads):
         sample = Sample([Road(np.array([[0.0, 9], [60, 9]]))] * roads)
         examples, queries = [model.example(sample, None)] * tiles, torch.zeros(tiles, 32, 32)

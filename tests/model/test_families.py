@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -107,5 +108,7 @@ def test_variable_length_attention_is_given_each_sample_and_its_window(tiny, tmp
         return functional.scaled_dot_product_attention(*heads, mask, scale=scale).transpose(0, 1)
 
     monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(attention, "padded_packing", attention.flash_packing)
+    monkeypatch.setattr(
+        attention, "plain_packing", partial(attention.flash_packing, device=lm.device)
+    )
     torch.testing.assert_close(lm.forward_packed(embeds, LENGTHS), expected)

@@ -16,6 +16,7 @@ from PIL import Image
 from random_checkpoints import VLM_FAMILIES, write_vlm
 from sketches import IMAGES, ROADS, TILE, captions, teach
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.models.clip.modeling_clip import CLIPEncoder
 
 from navgpt_lite import load_model, train_model
 from navgpt_lite.adapters.adapter import SavedModel, save_adapter
@@ -26,6 +27,7 @@ from navgpt_lite.dataset.storage import make_row, write_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.digits import QUESTIONS
 from navgpt_lite.model.road_model import create_model
+from navgpt_lite.model.vlm import CPU_ATTENTION, load_vlm
 from navgpt_lite.recipe import ModelRecipe, load_recipe
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -170,8 +172,47 @@ def test_a_model_that_cannot_work_is_refused_before_its_weights(
 
 def test_a_model_with_no_projection_to_train_is_refused_when_planning(base, monkeypatch):
     monkeypatch.setattr("navgpt_lite.model.vlm.PROJECTION", re.compile("nothing"))
-    with pytest.raises(UserError, match="so it cannot be trained"):
+    with pytest.raises(UserError, match="not a vision tower, a projection and a decoder"):
         new_model(base("llava"), weights=False)
+
+
+def test_llama_4_is_refused_before_its_weights(hub, tmp_path):
+    hub.add("maker/vlm", write_vlm(tmp_path / "base", "llama4"))
+    with pytest.raises(UserError, match="maker/vlm cannot be trained on cached features"):
+        new_model("maker/vlm")
+    assert ("maker/vlm", "model.safetensors") not in hub.downloads
+    vlm = load_vlm("maker/vlm")  # the checkpoint is sound, and chat may still ask it
+    assert vlm.model(**vlm.inputs(vlm.prompter.text("?"), IMAGES[:1])).logits.isfinite().all()
+
+
+def test_a_family_whose_layers_cannot_be_skipped_is_refused_before_its_weights(
+    base, hub, tmp_path, monkeypatch
+):
+    hub.add("maker/vlm", shutil.copytree(base("llava"), tmp_path / "base"))
+    forward = CLIPEncoder.forward
+
+    def unpacking_two_outputs(self, inputs_embeds, **options):
+        hidden, _ = self.layers[0](inputs_embeds, None)
+        return forward(self, hidden, **options)
+
+    monkeypatch.setattr(CLIPEncoder, "forward", unpacking_two_outputs)
+    with pytest.raises(UserError, match=r"cannot be trained on cached features .*to unpack"):
+        new_model("maker/vlm")
+    assert ("maker/vlm", "model.safetensors") not in hub.downloads
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3", "idefics3"])
+def test_the_attention_for_cpus_has_the_loss_gradient_and_answers_of_sdpa(base, family):
+    results = []
+    for attention in ("sdpa", CPU_ATTENTION):
+        model = new_model(base(family), lora_rank=2)
+        model.lm.model.set_attn_implementation(attention)
+        examples = [model.example(sample_of(roads), None) for roads in ROADS]
+        loss = model(model.encoder(IMAGES, model.feature_names), examples)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        results.append(((loss, *torch.autograd.grad(loss, trained)), captions(model)))
+    torch.testing.assert_close(results[0][0], results[1][0], rtol=1e-3, atol=1e-3)
+    assert results[0][1] == results[1][1]
 
 
 def test_planning_counts_what_is_trained_and_fetches_no_weights(base, hub, tmp_path):
