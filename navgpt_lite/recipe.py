@@ -1,4 +1,8 @@
-"""The typed recipe: the single source of every key, its default and its documentation."""
+"""The typed recipe: the single source of every key, its default and its documentation.
+
+Values from a file or a `key=value` override reach it as text, and it gives each its type. YAML's
+own guesses would make `1e-4` a string and a folder named `007` a number.
+"""
 
 import difflib
 import os
@@ -8,9 +12,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
-from more_itertools import unique_everseen
+from more_itertools import duplicates_everseen, unique_everseen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic.fields import FieldInfo
 
 from navgpt_lite.errors import UserError
 
@@ -75,12 +78,9 @@ class ModelRecipe(Section):
                     f"model.{key} cannot be set with model.vlm, which is a whole model that "
                     "writes captions. Start from recipes/vlm.yaml, or unset one of the two."
                 )
-        if self.task == "presence" and self.head != "digits":
-            raise ValueError("model.task=presence needs model.head=digits. Change one of the two.")
-        if self.projection_from and self.head != "digits":
-            raise ValueError(
-                "model.projection_from needs model.head=digits. Change one of the two."
-            )
+        if self.head != "digits" and (self.task == "presence" or self.projection_from):
+            key = "model.projection_from" if self.projection_from else "model.task=presence"
+            raise ValueError(f"{key} needs model.head=digits. Change one of the two.")
         return self
 
 
@@ -151,44 +151,34 @@ class Recipe(Section):
     push: PushRecipe = PushRecipe()
 
 
-# Reads a recipe from a YAML file and `key=value` overrides.
-#
-# Values reach the typed recipe as text, which gives each its type. YAML's own guesses would make
-# `1e-4` a string and a folder named `007` a number.
-
+Entry = tuple[str, yaml.Node, str]  # a key, its value, and where it was given
 MAX_BYTES = 64 * 1024
 NULLS = {"", "~", "null", "Null", "NULL"}
-
-SECTIONS = {
-    name: field.annotation
-    for name, field in Recipe.model_fields.items()
-    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+SECTIONS: dict[str, type[Section]] = {
+    "model": ModelRecipe,
+    "data": DataRecipe,
+    "train": TrainRecipe,
+    "push": PushRecipe,
 }
-KEYS: dict[str, FieldInfo] = {
-    name: field for name, field in Recipe.model_fields.items() if name not in SECTIONS
-} | {
-    f"{section}.{name}": field
-    for section, kind in SECTIONS.items()
-    for name, field in kind.model_fields.items()
-}
+KEYS = {name: field for name, field in Recipe.model_fields.items() if name not in SECTIONS}
+for section, kind in SECTIONS.items():
+    KEYS |= {f"{section}.{name}": field for name, field in kind.model_fields.items()}
 
 
 def load_recipe(source: Recipe | str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Return a recipe, given as such, as a file or by a bundled name, with `overrides` applied."""
     if isinstance(source, Recipe):
-        name = "the recipe"
-        entries = [(key, value, name) for key, value in flatten(source).items()]
+        name, values, entries = "the recipe", source.model_dump(mode="json"), []
     else:
-        name, entries = str(source), _read(_find(source))
-    values, origins = {}, {}
-    for key, value, origin in [*entries, *map(_read_override, overrides)]:
-        values[key], origins[key] = value, origin
-    nested: dict[str, Any] = {section: {} for section in SECTIONS}
-    for key, value in values.items():
+        name, values, entries = str(source), {section: {} for section in SECTIONS}, _read(source)
+    origins = {}
+    for key, node, origin in [*entries, *map(_read_override, overrides)]:
+        if key not in KEYS:
+            raise UserError(f"{origin}: unknown key {key}. Did you mean {_nearest(key)}?")
         section, _, field = key.rpartition(".")
-        nested.get(section, nested)[field] = value
+        values.get(section, values)[field], origins[key] = _value(node, origin), origin
     try:
-        return Recipe.model_validate(nested)
+        return Recipe.model_validate(values)
     except ValidationError as error:
         # A key that takes several types has a problem for each of them.
         problems = unique_everseen(error.errors(), key=lambda problem: problem["loc"][:2])
@@ -208,89 +198,62 @@ def flatten(recipe: Recipe) -> dict[str, Any]:
     return {key: nested.get(section, nested)[name] for key, (section, _, name) in parts.items()}
 
 
-def _find(source: str | Path) -> Path:
-    if Path(source).is_file():
-        return Path(source)
-    bundled = bundled_recipes()
-    if (name := str(source).removesuffix(".yaml")) in bundled:
-        return bundled[name]
-    raise UserError(
-        f"{source} is not a recipe file. Give the path of one, or one of: {', '.join(bundled)}."
-    )
-
-
-def _read(path: Path) -> list[tuple[str, Any, str]]:
+def _read(source: str | Path) -> list[Entry]:
+    bundled, name = bundled_recipes(), str(source).removesuffix(".yaml")
+    if not (path := Path(source) if Path(source).is_file() else bundled.get(name)):
+        raise UserError(
+            f"{source} is not a recipe file. Give one, or one of: {', '.join(bundled)}."
+        )
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES // 1024} KiB, too large to be a recipe.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
-    entries: dict[str, tuple[str, Any, str]] = {}
-    for key, value, origin in _entries(_compose(text, str(path)), "", path):
-        if key in entries:
-            raise UserError(f"{origin}: {key} is set twice. Remove one of them.")
-        entries[key] = key, value, origin
-    return list(entries.values())
+    entries = list(_entries(_parse(path.read_bytes(), str(path)), "", path))
+    for key, _, origin in duplicates_everseen(entries, key=lambda entry: entry[0]):
+        raise UserError(f"{origin}: {key} is set twice. Remove one of them.")
+    return entries
 
 
-def _entries(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[tuple[str, Any, str]]:
+def _entries(node: yaml.Node | None, prefix: str, path: Path) -> Iterator[Entry]:
     if not isinstance(node, yaml.MappingNode):
         raise UserError(f"{path}: {prefix[:-1] or 'a recipe'} must hold lines of `key: value`.")
     for name, value in node.value:
         key = prefix + (name.value if isinstance(name, yaml.ScalarNode) else "?")
-        origin = f"{path}, line {name.start_mark.line + 1}"
         if key not in SECTIONS:
-            _check_key(key, origin)
-            yield key, _value(value, origin), origin
+            yield key, value, f"{path}, line {name.start_mark.line + 1}"
         elif value.value:
             yield from _entries(value, f"{key}.", path)
 
 
-def _read_override(override: str) -> tuple[str, Any, str]:
+def _read_override(override: str) -> Entry:
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"{override} is not an override. Write key=value, as in train.epochs=2.")
-    _check_key(key, override)
     is_list = text.startswith("[") and text.endswith("]")
-    return key, _value(_compose(text, override), override) if is_list else _scalar(text), override
+    return key, _parse(text, override) if is_list else yaml.ScalarNode("", text), override
 
 
-def _compose(text: str, origin: str) -> yaml.Node | None:
+def _parse(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.compose(text, Loader=yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{origin} is not valid YAML: {error}") from None
-    except RecursionError:
-        raise UserError(f"{origin} is nested too deeply to be a recipe.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{origin} is not valid YAML in UTF-8: {error}") from None
 
 
-def _value(node: yaml.Node | None, origin: str) -> Any:
+def _value(node: yaml.Node, origin: str) -> Any:
+    """Shells leave the tilde in `data.path=~/tiles` alone, so it is expanded here."""
     if isinstance(node, yaml.ScalarNode):
-        return _scalar(node.value)
-    if isinstance(node, yaml.SequenceNode) and all(
-        isinstance(item, yaml.ScalarNode) for item in node.value
-    ):
-        return [os.path.expanduser(item.value) for item in node.value]
-    raise UserError(f"{origin}: expected a single value or a flat list.")
+        return None if node.value in NULLS else os.path.expanduser(node.value)
+    if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        raise UserError(f"{origin}: expected a single value or a flat list.")
+    return [os.path.expanduser(item.value) for item in node.value]
 
 
-def _scalar(text: str) -> str | None:
-    # Shells leave the tilde in `data.path=~/tiles` alone.
-    return None if text in NULLS else os.path.expanduser(text)
-
-
-def _check_key(key: str, origin: str) -> None:
-    if key in KEYS:
-        return
-
+def _nearest(key: str) -> str:
     def likeness(known: str) -> float:
         # The bare names count too, for a right key in the wrong section.
         pairs = (key, known), (key.rpartition(".")[2], known.rpartition(".")[2])
         return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
 
-    nearest = "train.learning_rate" if key in ("lr", "train.lr") else max(KEYS, key=likeness)
-    raise UserError(f"{origin}: unknown key {key}. Did you mean {nearest}?")
+    return "train.learning_rate" if key in ("lr", "train.lr") else max(KEYS, key=likeness)
 
 
 def _explain(problem: Mapping[str, Any], origins: dict[str, str], name: str) -> str:

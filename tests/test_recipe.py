@@ -50,6 +50,7 @@ def test_overrides_give_lists_booleans_and_nulls_and_the_last_wins():
 def test_a_file_saved_on_windows_reads_the_same(write):
     clean = load_recipe(write(PLAIN))
     assert load_recipe(write("\ufeff" + PLAIN.replace("\n", "\r\n"))) == clean
+    assert load_recipe(write(PLAIN.encode("utf-16"))) == clean
 
 
 @pytest.mark.parametrize(
@@ -82,8 +83,8 @@ def test_unknown_key_names_the_nearest(wrong, right):
         ("output: out\n", "does not set data.path"),
         ("", "must hold lines"),
         ("train:\n\tepochs: 1", "not valid YAML"),
-        (PLAIN.encode("utf-16"), "not UTF-8"),
-        ("seed: " + "[" * 600, "nested too deeply"),
+        ("output: é".encode("cp1252"), "not valid YAML in UTF-8"),
+        ("seed: " + "[" * 600, "not valid YAML"),
         ("#" * 70_000, "too large"),
     ],
     ids=lambda value: value[:20],

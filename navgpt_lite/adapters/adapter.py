@@ -7,12 +7,11 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, Final, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor, nn
 
 from navgpt_lite.errors import UserError
@@ -35,7 +34,6 @@ PEFT_PREFIX = "base_model.model."
 
 FORMAT_VERSION: Final = 3  # 2 has no `license`, `credit` or `model.vlm`; 1 no `prompt` or `labels`
 PROVENANCE = "provenance"  # in `training`: where it and its parents were trained
-MAX_PROMPT_CHARACTERS = 2**14
 
 WHOLE_BYTES = 2**28  # a larger file is identified by samples, so that loading reads it only once
 SAMPLES, SAMPLE_BYTES = 1024, 2**13
@@ -57,7 +55,7 @@ class Manifest(BaseModel):
     labels: LabelSpec = LabelSpec()
     preprocessing: Preprocessing
     prompt_style: Style
-    prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)  # the digits head's, whole
+    prompt: str | None = None  # the digits head's, whole
     bases: dict[str, str]  # checksums of the "encoder" and "lm" weights that training saw
     files: dict[str, str]  # the model's own files, with their checksums
     # These two pass to every model that goes on from this one.
@@ -65,13 +63,6 @@ class Manifest(BaseModel):
     credit: str | None = None  # for the data that it learned from
     training: dict[str, Any] = {}
     requantize: bool = False  # a merged language model is put in 4 bits again as it loads
-
-    @field_validator("preprocessing")
-    @classmethod
-    def _check_colours(cls, given: Preprocessing) -> Preprocessing:
-        if not (len(given.mean) == len(given.std) == 3 and min(given.std) > 0):
-            raise ValueError("mean and std are three numbers each, and std is above 0")
-        return given
 
     def text(self) -> str:
         """Return the file, in today's format whichever it was read from."""
@@ -106,17 +97,6 @@ def read_manifest(repo: Repo) -> Manifest:
     if version == 2 and ("data" in manifest.training or manifest.model.start_from == STARTER.name):
         return manifest.model_copy(update=FORMAT_2_STARTER_TERMS)
     return manifest
-
-
-def fetch_files(repo: Repo, manifest: Manifest) -> None:
-    """Make sure that each of a model's files is in `repo.folder`, as it was written."""
-    for filename, expected in manifest.files.items():
-        path = repo.find(filename)
-        if path and not repo.revision and not repo.contains(path):
-            raise UserError(f"{filename} in {repo.name} links outside it. Copy the file in.")
-        if path is None or checksum([path]) != expected:
-            fault = "damaged" if path else "missing"
-            raise UserError(f"{filename!r} in {repo.name} is {fault}. Copy or download it again.")
 
 
 def list_files(folder: Path) -> dict[str, str]:
@@ -172,14 +152,18 @@ class SavedModel:
         """Fetch and check the model's own files, but not yet its bases."""
         repo = open_model(source)
         manifest = read_manifest(repo)
-        fetch_files(repo, manifest)
-        for name in (manifest.model.encoder, manifest.model.lm) if repo.is_snapshot else ():
-            if is_local(name):
-                raise UserError(
-                    f"{repo.name} is from the Hub but names the local path {name!r} as a base "
-                    "model, so it is not loaded. Ask its author to upload it with "
-                    "`navgpt-lite push`."
-                )
+        for filename, expected in manifest.files.items():
+            path = repo.find(filename)
+            if path and not (repo.is_snapshot or path.resolve().is_relative_to(repo.folder)):
+                raise UserError(f"{filename} in {repo.name} links outside it. Copy the file in.")
+            if path is None or checksum([path]) != expected:
+                fault = "damaged" if path else "missing"
+                raise UserError(f"{filename} in {repo.name} is {fault}. Copy or download it again.")
+        if repo.is_snapshot and any(map(is_local, (manifest.model.encoder, manifest.model.lm))):
+            raise UserError(
+                f"{repo.name} is from the Hub but names the local path of a base model, so it is "
+                "not loaded. Ask its author to upload it with `navgpt-lite push`."
+            )
         return cls(repo, manifest)
 
     @property
@@ -199,43 +183,27 @@ class SavedModel:
         }
         return manifest.model.model_copy(update=inside)
 
-    def build(
-        self, recipe: ModelRecipe, tile: TileSpec, labels: LabelSpec, weights: bool = True
-    ) -> RoadModel:
-        """Return the model. LoRA and attribute values that only the arguments add start at zero."""
-        model = self._untrained(recipe, tile, labels, weights)
-        may_grow = (recipe, labels) != (self.recipe, self.manifest.labels)
-        for filename, slots in tensor_files(model).items() if weights else ():
-            self._restore(slots, filename, may_grow)
-        return model
-
-    @torch.no_grad()
     def load(self) -> RoadModel:
         """Return the model to draw with. Its LoRA is added into the weights, which needs no peft.
 
         4-bit weights cannot take that, and a vision-language model may be asked without its LoRA.
         """
         recipe, manifest = self.recipe, self.manifest
-        if recipe.vlm:
-            model = self.build(recipe, manifest.tile, manifest.labels)
-            # A merged projection is rounded to this machine's type, so keep it out of fingerprints.
-            return model.requires_grad_(False) if manifest.kind == "merged" else model
-        ranks = {"encoder_lora_rank": 0, "lora_rank": recipe.lora_rank if recipe.four_bit else 0}
-        model = self._untrained(recipe.model_copy(update=ranks), manifest.tile, manifest.labels)
-        model.recipe, slots = recipe, tensor_files(model)
-        self._restore(slots[HEAD], HEAD)
-        if recipe.four_bit or not recipe.lora_rank:
-            self._restore(slots[LORA], LORA)
-        else:
-            self._add_lora(model.lm.lora_layers(), LORA, recipe.lora_rank, LORA_SCALE)
-        rank = recipe.encoder_lora_rank
-        layers = model.encoder.lora_layers(model.encoder.network) if rank else {}
-        self._add_lora(layers, ENCODER_LORA, rank, LORA_SCALE * LORA_GAIN)
-        return model
+        rank = recipe.lora_rank if recipe.four_bit or recipe.vlm else 0
+        plain = recipe.model_copy(update={"encoder_lora_rank": 0, "lora_rank": rank})
+        model = self.build(plain, manifest.tile, manifest.labels)
+        model.recipe = recipe
+        # A merged projection is rounded to this machine's type, so keep it out of fingerprints.
+        return model.requires_grad_(False) if recipe.vlm and manifest.kind == "merged" else model
 
-    def _untrained(
+    @torch.no_grad()
+    def build(
         self, recipe: ModelRecipe, tile: TileSpec, labels: LabelSpec, weights: bool = True
     ) -> RoadModel:
+        """Return the model. LoRA and attribute values that only the arguments add start at zero.
+
+        LoRA that `recipe` leaves out is added into the frozen weights.
+        """
         manifest, prepare = self.manifest, self.manifest.preprocessing
         if weights and manifest.kind == "adapter":
             self._check_bases()
@@ -245,36 +213,18 @@ class SavedModel:
         model = RoadModel(recipe, tile, labels, encoder, lm)
         model.source = self.repo.pinned
         model.manifest = manifest.model_dump(exclude={"format_version", "model"})
+        may_grow = labels != manifest.labels or recipe.lora_rank > self.recipe.lora_rank
+        for filename, slots in tensor_files(model).items():
+            if not (weights and filename in manifest.files):
+                continue
+            path = self.repo.file(filename)
+            if slots:
+                _restore(slots, path, may_grow)
+            elif filename == LORA:
+                _add_lora(lm.lora_layers() if self.recipe.lora_rank else {}, path, LORA_SCALE)
+            else:
+                _add_lora(encoder.lora_layers(encoder.network), path, LORA_SCALE * LORA_GAIN)
         return model
-
-    def _read(self, filename: str) -> dict[str, Tensor]:
-        return read_tensors(self.repo.file(filename)) if filename in self.manifest.files else {}
-
-    @torch.no_grad()
-    def _restore(self, slots: dict[str, Tensor], filename: str, may_grow: bool = False) -> None:
-        if self.manifest.kind == "merged" and filename != HEAD:
-            return
-        saved = match_names(from_format_1(self._read(filename)), slots, for_training=True)
-        if may_grow:
-            slots = {key: slots[key][: len(saved[key])] for key in slots.keys() & saved.keys()}
-        check_fit(f"{filename} in {self.repo.name}", saved, slots)
-        for key, slot in slots.items():
-            slot.copy_(saved[key])
-
-    def _add_lora(self, layers: dict[str, Any], filename: str, rank: int, scale: float) -> None:
-        keys = {name: [f"{PEFT_PREFIX}{name}.lora_{m}.weight" for m in "AB"] for name in layers}
-        saved, slots = match_names(self._read(filename), set(chain(*keys.values()))), {}
-        for name, (a, b) in keys.items():
-            outputs, *inputs = layers[name].weight.shape
-            # Where two layers were joined into one, so were their ranks.
-            size = len(saved.get(a, ())) if name.endswith("weights_in") else rank
-            slots[a] = torch.empty(size, *inputs)
-            slots[b] = torch.empty(outputs, size, *[1] * (len(inputs) - 1))
-        check_fit(f"{filename} in {self.repo.name}", saved, slots)
-        for name, pair in keys.items():
-            weight = layers[name].weight
-            down, up = (saved[key].flatten(1).to(weight.device, torch.float32) for key in pair)
-            weight.add_((up @ down).view(weight.shape), alpha=scale)
 
     def _check_bases(self) -> None:
         name, recipe = self.repo.name, self.manifest.model
@@ -290,6 +240,27 @@ class SavedModel:
                     f"{getattr(recipe, part)} is the wrong base for {name}: it does not hold the "
                     f"weights that the adapter was trained on.\n  {advice}"
                 )
+
+
+def _restore(slots: dict[str, Tensor], path: Path, may_grow: bool) -> None:
+    saved = match_names(from_format_1(read_tensors(path)), slots, for_training=True)
+    if may_grow:
+        slots = {key: slots[key][: len(saved[key])] for key in slots.keys() & saved.keys()}
+    check_fit(str(path), saved, slots)
+    for key, slot in slots.items():
+        slot.copy_(saved[key])
+
+
+def _add_lora(layers: dict[str, Any], path: Path, scale: float) -> None:
+    pairs = {name: [f"{PEFT_PREFIX}{name}.lora_{m}.weight" for m in "AB"] for name in layers}
+    wanted = {key for pair in pairs.values() for key in pair}
+    saved = match_names(read_tensors(path), wanted)
+    # Only the names must fit: where two layers were joined into one, so were their ranks.
+    check_fit(str(path), saved, {key: saved.get(key, torch.empty(0)) for key in wanted})
+    for name, pair in pairs.items():
+        weight = layers[name].weight
+        down, up = (saved[key].flatten(1).to(weight.device, torch.float32) for key in pair)
+        weight.add_((up @ down).view(weight.shape), alpha=scale)
 
 
 def save_adapter(model: RoadModel, folder: Path, training: dict[str, Any] | None = None) -> None:

@@ -11,18 +11,10 @@ import torch
 from more_itertools import constrained_batches
 from torch import Tensor
 
-from navgpt_lite.adapters.adapter import (
-    ENCODER_FOLDER,
-    HEAD,
-    LM_FOLDER,
-    Manifest,
-    list_files,
-    load_model,
-    read_manifest,
-)
+from navgpt_lite.adapters import adapter
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
-from navgpt_lite.model.hub import MANIFEST, open_model
+from navgpt_lite.model.hub import MANIFEST
 from navgpt_lite.model.lm import LanguageModel
 from navgpt_lite.model.road_model import RoadModel
 from navgpt_lite.model.vlm import VisionLanguageModel
@@ -39,33 +31,31 @@ def merge_model(source: str | Path, out: str | Path, four_bit: bool = False) -> 
     With `four_bit`, its language model is quantized again whenever it loads, which saves memory
     and changes some answers.
     """
-    out = Path(out)
-    _check_empty(out)
-    repo = open_model(source)
-    manifest = read_manifest(repo)
-    if manifest.kind == "merged":
-        raise UserError(f"{repo.name} is already merged. Use it as it is, or give its adapter.")
-    write_merged(load_model(repo.pinned), manifest.model_copy(update={"requantize": four_bit}), out)
+    _check_empty(out := Path(out))
+    saved = adapter.SavedModel.open(source)
+    if saved.manifest.kind == "merged":
+        raise UserError(f"{source} is already merged. Use it as it is, or give its adapter.")
+    write_merged(saved.load(), saved.manifest.model_copy(update={"requantize": four_bit}), out)
     return out
 
 
 @torch.no_grad()
-def write_merged(model: RoadModel, manifest: Manifest, out: Path) -> None:
+def write_merged(model: RoadModel, manifest: adapter.Manifest, out: Path) -> None:
     """Write a loaded adapter, which `manifest` describes, to `out`."""
     with replacing(out) as draft:
         draft.mkdir()
         if isinstance(model.lm, VisionLanguageModel):
             _write_stock_vlm(model.lm, draft)
         elif model.recipe.head == "digits" and model.encoder.shape.queries:
-            save_tensors(model.head.state_dict(prefix="head."), draft / HEAD)
+            save_tensors(model.head.state_dict(prefix="head."), draft / adapter.HEAD)
             _write_stock_blip2(model, draft)
         else:
-            save_tensors(model.trainable_modules().state_dict(), draft / HEAD)
-            model.encoder.save(draft / ENCODER_FOLDER)
-            _plain_config(model.lm).save_pretrained(draft / LM_FOLDER)
-            model.lm.tokenizer.save_pretrained(draft / LM_FOLDER)
-            _write_shards(_folded(model.lm), draft / LM_FOLDER)
-        merged = manifest.model_copy(update={"kind": "merged", "files": list_files(draft)})
+            save_tensors(model.trainable_modules().state_dict(), draft / adapter.HEAD)
+            model.encoder.save(draft / adapter.ENCODER_FOLDER)
+            _plain_config(model.lm).save_pretrained(folder := draft / adapter.LM_FOLDER)
+            model.lm.tokenizer.save_pretrained(folder)
+            _write_shards(_folded(model.lm), folder)
+        merged = manifest.model_copy(update={"kind": "merged", "files": adapter.list_files(draft)})
         (draft / MANIFEST).write_text(merged.text(), encoding="utf-8")
         _check_empty(out)  # minutes may have passed
 

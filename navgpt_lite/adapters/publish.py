@@ -1,24 +1,20 @@
 """Uploads a model to the Hub: its own files and a card, and nothing else from its folder."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import yaml
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
-from huggingface_hub.utils import httpx, validate_repo_id
+from huggingface_hub.utils import httpx
 
-from navgpt_lite.adapters.adapter import PROVENANCE, Manifest, fetch_files, read_manifest
+from navgpt_lite.adapters.adapter import PROVENANCE, Manifest, SavedModel, read_manifest
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.digits import QUESTIONS
-from navgpt_lite.model.hub import MANIFEST, is_local, location, open_model, open_repo
+from navgpt_lite.model.hub import MANIFEST, explaining, is_local, location, open_repo
 from navgpt_lite.recipe import BASES, ModelRecipe
-
-CARD = "README.md"
-NEW_REPO_FILES = {".gitattributes"}
 
 
 def check_push(recipe: ModelRecipe | None, repo_id: str, public: bool = False) -> set[str]:
@@ -33,12 +29,11 @@ def check_push(recipe: ModelRecipe | None, repo_id: str, public: bool = False) -
                 f"{name}.\n  Set it to the Hub id of the same weights, in the recipe or in the "
                 f"adapter's {MANIFEST}, or run `navgpt-lite merge` and push the merged folder."
             )
-    with _explaining(repo_id):
-        validate_repo_id(repo_id)
-        if "/" not in repo_id:
-            raise errors.HFValidationError(repo_id)
-        if not get_token():
-            raise UserError("pushing needs a Hub token. Run `hf auth login`, or set HF_TOKEN.")
+    if repo_id.count("/") != 1:
+        raise UserError(f"{repo_id!r} is not a Hub id. Write it as USER/NAME.")
+    if not get_token():
+        raise UserError("pushing needs a Hub token. Run `hf auth login`, or set HF_TOKEN.")
+    with explaining(repo_id):
         HfApi().whoami()
         try:
             there = HfApi().model_info(repo_id)
@@ -49,7 +44,7 @@ def check_push(recipe: ModelRecipe | None, repo_id: str, public: bool = False) -
             f"{repo_id} exists and is public. Choose another name to keep this model private, "
             "or publish it with --public (in a recipe, push.public=true)."
         )
-    files = {file.rfilename for file in there.siblings or []} - NEW_REPO_FILES
+    files = {file.rfilename for file in there.siblings or []} - {".gitattributes"}
     if MANIFEST in files:
         return files & read_manifest(open_repo(repo_id)).files.keys()
     if files:
@@ -67,20 +62,17 @@ def push_model(
 
     `evaluation` goes on the card: what `evaluate --json` prints, and the name of its "split".
     """
-    repo = open_model(source)
-    manifest = read_manifest(repo)
-    earlier = check_push(manifest.model if manifest.kind == "adapter" else None, repo_id, public)
-    fetch_files(repo, manifest)
-    manifest = _made_public(manifest)
-    card = write_card(repo_id, manifest, evaluation)
+    saved = SavedModel.open(source)
+    bases = saved.recipe if saved.manifest.kind == "adapter" else None
+    earlier, manifest = check_push(bases, repo_id, public), _made_public(saved.manifest)
     changes: list[Any] = [
-        *(CommitOperationAdd(name, repo.file(name)) for name in manifest.files),
+        *(CommitOperationAdd(name, saved.repo.file(name)) for name in manifest.files),
         CommitOperationAdd(MANIFEST, manifest.text().encode()),
-        CommitOperationAdd(CARD, card.encode()),
+        CommitOperationAdd("README.md", write_card(repo_id, manifest, evaluation).encode()),
         *(CommitOperationDelete(name) for name in sorted(earlier - manifest.files.keys())),
     ]
     api = HfApi()
-    with _explaining(repo_id):
+    with explaining(repo_id):
         url = api.create_repo(repo_id, private=True, exist_ok=True)
         api.create_commit(repo_id, changes, commit_message=f"Upload {manifest.kind}")
         if public:
@@ -131,26 +123,3 @@ def _licences(recipe: ModelRecipe) -> dict[str, str | None]:
             card = HfApi().model_info(repo_id).card_data
             licences[repo_id] = str(card.license) if card and card.license else None
     return licences
-
-
-@contextmanager
-def _explaining(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.HFValidationError as error:
-        raise UserError(f"{repo_id!r} is not a Hub id. Write it as USER/NAME.") from error
-    except (errors.OfflineModeIsEnabled, httpx.TransportError) as error:
-        raise UserError(
-            f"the Hub cannot be reached to push {repo_id}. Connect, with HF_HUB_OFFLINE unset."
-        ) from error
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code == 429:
-            raise UserError(
-                f"the Hub had too many requests to take {repo_id}. Push again in a few minutes."
-            ) from error
-        if error.response.status_code not in (401, 403):
-            raise
-        raise UserError(
-            f"your Hub token may not write to {repo_id}. Check the part before the slash, or run "
-            "`hf auth login` with a token that has write access."
-        ) from error

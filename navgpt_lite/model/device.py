@@ -39,8 +39,16 @@ def pick_device() -> torch.device:
 @cache
 def unusable_card() -> str | None:
     """Return why this machine's NVIDIA card cannot be used, and say so once."""
-    if fault := None if _wants_cpu() else _card_fault():
-        log.warning(f"Warning: {fault} Until then, only the CPU is used.")
+    if _wants_cpu() or (torch.cuda.is_available() and _has_kernels()):
+        return None
+    if torch.cuda.is_available():
+        cause = f"has no kernels for the {torch.cuda.get_device_name()}"
+    elif card := _listed_card():
+        cause = f"{'needs a newer driver' if torch.version.cuda else 'has no CUDA'} for the {card}"
+    else:
+        return None
+    fault = f"torch {torch.__version__} {cause}. Install a build that suits it, from {BUILDS}."
+    log.warning(f"Warning: {fault} Until then, only the CPU is used.")
     return fault
 
 
@@ -53,35 +61,13 @@ def _wants_cpu() -> bool:
     return bool(wanted) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
-def _card_fault() -> str | None:
-    """Return the cause and the next step, or None if there is no card or it works."""
-    build = f"torch {torch.__version__}"
-    if torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability()
-        if torch.version.hip or _has_kernels(major, minor):
-            return None
-        return (
-            f"{build} has no kernels for the {torch.cuda.get_device_name()} (compute capability "
-            f"{major}.{minor}). Install a build that has, from {BUILDS}: an old card needs one "
-            "for an older CUDA."
-        )
-    if not (card := _listed_card()):
-        return None
-    if not torch.version.cuda:
-        return f"{build} has no CUDA, so it cannot use the {card}. Install one from {BUILDS}."
-    return (
-        f"{build} cannot start CUDA {torch.version.cuda} on the {card}. Update the NVIDIA driver, "
-        f"or install a build for an older CUDA from {BUILDS}."
-    )
-
-
-def _has_kernels(major: int, minor: int) -> bool:
+def _has_kernels() -> bool:
     """A binary (sm) runs on later cards of its own major version, and PTX on any later card."""
+    card = torch.cuda.get_device_capability()
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    return not built or any(
-        (int(its_major), int(its_minor)) <= (major, minor)
-        and (kind == "compute" or int(its_major) == major)
-        for kind, its_major, its_minor in built
+    return not built or any(  # a build for AMD's cards lists none of these
+        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+        for kind, major, minor in built
     )
 
 
@@ -89,10 +75,8 @@ def _listed_card() -> str | None:
     with suppress(OSError, subprocess.TimeoutExpired):  # most machines have no nvidia-smi
         command = ["nvidia-smi", "-L"]
         run = subprocess.run(command, capture_output=True, text=True, timeout=NVIDIA_SMI_TIMEOUT_S)
-        if listed := re.search(r"^GPU \d+: (.+?) \(UUID", run.stdout, re.MULTILINE):
-            return listed[1]
-        if "mismatch" in run.stdout:  # the driver was updated, with no restart since
-            return "NVIDIA card"
+        if listed := re.search(r"^GPU \d+: (.+?) \(UUID|mismatch", run.stdout, re.MULTILINE):
+            return listed[1] or "NVIDIA card"  # the driver was updated, with no restart since
     return None
 
 

@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from more_itertools import chunked
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 from torch.nn import functional
@@ -42,7 +41,6 @@ QUESTIONS = {
     "presence": "Is there a road in this aerial image?",
 }
 POOLED_GRID = 6  # a plain ViT gives about as many image tokens as a Q-Former's 32
-USUAL_TOKENS = 256  # most answers are shorter
 MIN_ROAD_TOKENS = 8  # four numbers and the marks after each
 
 # A token leads to the tree of tokens that may follow it, or to what the finished piece means.
@@ -198,16 +196,11 @@ class CaptionHead(Head[CaptionExample]):
     def draw(
         self, lm: LanguageModel, features: Features, prompts: Sequence[Prompt], limits: DecodeLimits
     ) -> list[Prediction]:
-        """If memory could not hold every answer at its longest, write the long ones again apart."""
-        tiles, longest = list(range(len(prompts))), limits.max_tokens
-        fits = limits.rows(longest) >= len(tiles) or longest <= USUAL_TOKENS
-        answers: dict[int, Prediction] = {}
-        for limit in [longest] if fits else [USUAL_TOKENS, longest]:
-            for rows in chunked(tiles, limits.rows(limit)):
-                some = {name: values[_ids(lm, rows)] for name, values in features.items()}
-                answers.update(zip(rows, self.decode(lm, some, limit), strict=True))
-            tiles = [tile for tile in tiles if not answers[tile].complete]
-        return list(answers.values())
+        """Most answers are far below the limit, so each is given room for a third of it."""
+        rows = limits.rows(limits.max_tokens // 3)
+        parts = zip(*(values.split(rows) for values in features.values()), strict=True)
+        batches = (dict(zip(features, part, strict=True)) for part in parts)
+        return [answer for some in batches for answer in self.decode(lm, some, limits.max_tokens)]
 
     @abstractmethod
     def decode(self, lm: LanguageModel, features: Features, max_tokens: int) -> list[Prediction]:
@@ -297,17 +290,13 @@ def token_loss(lm: LanguageModel, hidden: Tensor, targets: Tensor) -> Tensor:
     return torch.stack(losses).sum()
 
 
-def start_from_minigpt4(projection: nn.Module, source: str) -> None:
+def start_from_minigpt4(projection: Any, source: str) -> None:
     repo, filename = open_file(source)
     found = read_tensors(repo.file(filename))
-    start = {}
-    for name, slot in projection.state_dict().items():
-        if not isinstance(tensor := found.get(f"llama_proj.{name}"), Tensor):
-            raise UserError(f"{source} has no llama_proj.{name}. Give a MiniGPT-4 checkpoint.")
-        if tensor.shape != slot.shape:
-            raise UserError(
-                f"llama_proj.{name} in {source} is {tuple(tensor.shape)}, but these base "
-                f"models need {tuple(slot.shape)}. Give the checkpoint that was made for them."
-            )
-        start[name] = tensor
-    projection.load_state_dict(start)
+    try:
+        projection.load_state_dict({n: found[f"llama_proj.{n}"] for n in ("weight", "bias")})
+    except (KeyError, RuntimeError) as error:
+        raise UserError(
+            f"{source} has no llama_proj.weight of the size {tuple(projection.weight.shape)} that "
+            "these base models need. Give the MiniGPT-4 checkpoint that was made for them."
+        ) from error

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,19 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each one file, or s
 MANIFEST = "navgpt_lite.json"  # makes a folder a model of ours
 CONFIGS = ("config.json", "open_clip_config.json", MANIFEST)
 STARTER = Path(__file__).resolve().with_name("starter")  # the adapter that ships with the package
-REFUSALS = {
-    401: "Your token is not valid. Run `hf auth login`, or correct HF_TOKEN.",
-    403: "Your token may not read it, or a proxy forbids it. Check the token's permissions, "
-    "which for a gated repo must include gated repos, then run `hf auth login`.",
-    429: "There were too many requests. Wait a few minutes, and run `hf auth login` for a "
-    "higher limit. Finished downloads are kept.",
+LOG_IN = "run `hf auth login`"
+FAULTS = {  # by the Hub client's error, the most specific first
+    errors.HFValidationError: "is neither a folder nor a Hub id (owner/name)",
+    errors.GatedRepoError: f"is gated. Accept its terms on its Hub page, then {LOG_IN}",
+    errors.RepositoryNotFoundError: "is neither a folder here nor a repo on the Hub. Check the "
+    f"spelling; if the repo is private, {LOG_IN}",
+    errors.RevisionNotFoundError: "has no such revision. Check the part after @",
+}
+REFUSALS = {  # by HTTP status
+    401: f"Your token is not valid. Correct HF_TOKEN, or {LOG_IN}",
+    403: "Your token may not read it or may not write to it, or a proxy forbids it. Check the "
+    f"owner's name and the token's permissions (for gated repos too), then {LOG_IN}",
+    429: f"There were too many requests. Wait a few minutes, and {LOG_IN} for a higher limit",
 }
 
 
@@ -43,11 +50,6 @@ class Repo:
     def is_snapshot(self) -> bool:
         """Whether `folder` is in a Hub cache, however it was named."""
         return self.folder.match("models--*/snapshots/*")
-
-    def contains(self, path: Path) -> bool:
-        """Whether a file is in the repo or, for a snapshot, links to the Hub cache's blobs."""
-        blobs = [self.folder.parents[up] / "blobs" for up in (1, 2)] if self.is_snapshot else []
-        return any(path.resolve().is_relative_to(home) for home in [self.folder, *blobs])
 
     def stamps(self, files: Callable[[], list[Path]]) -> list[tuple[int, int]]:
         """Return the size and time of a local folder's `files`. A commit's cannot change."""
@@ -95,16 +97,11 @@ def open_repo(name: str, first: tuple[str, ...] = CONFIGS) -> Repo:
         return Repo(name, folder.resolve())
     repo_id, _, revision = name.partition("@")
     with explaining(name), disable_progress_bars():
-        folder = Path(
-            snapshot_download(repo_id, revision=revision or None, allow_patterns=list(first))
-        )
-    try:
-        listing = frozenset(
-            file.path for file in get_cached_repo_tree(repo_id, revision=folder.name)
-        )
-    except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that another tool filled
-        listing = frozenset()
-    return Repo(repo_id, folder, folder.name, listing)
+        snapshot = snapshot_download(repo_id, revision=revision or None, allow_patterns=[*first])
+    folder, files = Path(snapshot), []
+    with suppress(errors.CachedRepoTreeNotFoundError):  # offline, and another tool filled the cache
+        files = get_cached_repo_tree(repo_id, revision=folder.name)
+    return Repo(repo_id, folder, folder.name, frozenset(file.path for file in files))
 
 
 def open_model(source: str | Path) -> Repo:
@@ -146,32 +143,22 @@ def explaining(name: str) -> Iterator[None]:
     """Turn the Hub client's errors about the repo `name` into what to do next."""
     try:
         yield
-    except errors.HFValidationError as error:
-        raise UserError(f"{name} is neither a folder nor a Hub id (owner/name).") from error
-    except errors.GatedRepoError as error:
-        raise UserError(
-            f"{name} is gated. Accept its terms on its Hub page, then run `hf auth login`."
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise UserError(
-            f"{name} is neither a folder here nor a repo on the Hub. "
-            "Check the spelling; if the repo is private, run `hf auth login`."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise UserError(f"{name}: the Hub has no such revision. Check the part after @.") from error
     except (
+        errors.HFValidationError,
         errors.HfHubHTTPError,
         errors.LocalEntryNotFoundError,
         errors.OfflineModeIsEnabled,
         httpx.TransportError,
     ) as error:
+        if fault := next((text for kind, text in FAULTS.items() if isinstance(error, kind)), None):
+            raise UserError(f"{name} {fault}.") from error
         # The client tries its cache after a refusal, and then reports only that that failed too.
         for cause in (error, error.__cause__):
             if isinstance(cause, errors.HfHubHTTPError):
                 status = cause.response.status_code
-                advice = REFUSALS.get(status, "Run the same command again later.")
-                raise UserError(f"the Hub refused {name} (HTTP {status}). {advice}") from error
+                advice = REFUSALS.get(status, "Run the same command again later")
+                raise UserError(f"the Hub refused {name} (HTTP {status}). {advice}.") from error
         raise UserError(
-            f"{name} is not a folder here or whole in the cache, and the Hub cannot be reached. "
-            "Connect once, with HF_HUB_OFFLINE unset, to download it, or give a local folder."
+            f"the Hub cannot be reached for {name}. Connect, with HF_HUB_OFFLINE unset. Offline, "
+            "a model loads from a local folder, or once it has been downloaded whole."
         ) from error

@@ -17,7 +17,6 @@ from navgpt_lite.model import road_model
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import write_caption
-from navgpt_lite.roads.types import Prediction
 
 BLIP2, VICUNA = "Salesforce/blip2-itm-vit-g", "lmsys/vicuna-7b-v1.5"
 
@@ -103,17 +102,12 @@ def test_answers_that_might_not_fit_in_memory_together_are_drawn_in_turn(tiny, m
     calls = []
 
     def decode(lm, features, limit):
-        needs = features["patches"].flatten().tolist()
-        calls.append((len(needs), limit))
-        return [
-            Prediction([None] * int(min(need, limit)), complete=need <= limit) for need in needs
-        ]
+        calls.append((len(features["patches"]), limit))
+        return features["patches"].tolist()
 
     monkeypatch.setattr(model.head, "decode", decode)
-    needs = [1, 512, 2, 3, 2048, 4, 5, 640, 6]
-    drawings = model.decode({"patches": torch.tensor(needs)})
-    assert [len(drawing.roads) for drawing in drawings] == [min(n, 1024) for n in needs]
-    assert calls == [(6, 256), (3, 256), (2, 1024), (1, 1024)]
+    assert model.decode({"patches": torch.arange(9)}) == list(range(9))
+    assert calls == [(5, 1024), (4, 1024)]
 
 
 @pytest.mark.parametrize("head", ["digits", "pointer"])
@@ -155,7 +149,7 @@ def test_the_projection_starts_from_minigpt4(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"model": {"llama_proj.weight": torch.zeros(80, 32)}}, r"is \(80, 32\), but"),
+        ({"model": {"llama_proj.weight": torch.zeros(80, 32)}}, r"of the size \(64, 32\)"),
         ({"model": {"other": torch.zeros(1)}}, "has no llama_proj.weight"),
         ({"model": Path("an object that is not a tensor")}, "more than plain tensors"),
     ],
@@ -218,8 +212,6 @@ def test_a_base_may_move_but_not_change(adapter, tiny, tmp_path):
         (lambda manifest: manifest.pop("tile"), "damaged at 'tile'"),
         (lambda manifest: manifest["tile"].update(size_px=10**9), "'tile': .* 16 to 4096 px"),
         (lambda manifest: manifest["model"].update(max_tokens=10**9), "at 'model.max_tokens'"),
-        (lambda manifest: manifest["preprocessing"].update(std=[0, 0, 0]), "at 'preprocessing'"),
-        (lambda manifest: manifest["model"].update(lora_rank=3), "misshapen tensors"),
         (lambda manifest: manifest["model"].update(lora_rank=0), "unexpected tensors"),
         (lambda manifest: manifest["files"].update({"../beside": ""}), "outside its folder"),
     ],
@@ -228,6 +220,12 @@ def test_a_manifest_that_is_newer_or_wrong_is_refused_by_name(adapter, change, m
     edit(adapter, change)
     with pytest.raises(UserError, match=message):
         load_model(adapter)
+
+
+def test_lora_of_another_rank_than_its_manifests_is_not_trained_on(adapter):
+    edit(adapter, lambda manifest: manifest["model"].update(lora_rank=3))
+    with pytest.raises(UserError, match="misshapen tensors"):
+        to_train_on(adapter)
 
 
 @pytest.mark.parametrize("filename", ["head.safetensors", "navgpt_lite.json"])
