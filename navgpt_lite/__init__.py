@@ -10,24 +10,13 @@ from typing import TYPE_CHECKING
 from navgpt_lite.errors import UserError
 
 if TYPE_CHECKING:
-    from navgpt_lite.adapters.adapter import load_model
-    from navgpt_lite.conversation.conversation import Conversation
-    from navgpt_lite.dataset.builder import build_dataset
-    from navgpt_lite.evaluation.evaluation import evaluate_model
-    from navgpt_lite.mapping.region import map_roads
-    from navgpt_lite.mapping.road_map import RoadMap
-    from navgpt_lite.training.run import train_model
-
-__all__ = [
-    "Conversation",
-    "RoadMap",
-    "UserError",
-    "build_dataset",
-    "evaluate_model",
-    "load_model",
-    "map_roads",
-    "train_model",
-]
+    from navgpt_lite.adapters.adapter import load_model as load_model
+    from navgpt_lite.conversation.conversation import Conversation as Conversation
+    from navgpt_lite.dataset.builder import build_dataset as build_dataset
+    from navgpt_lite.evaluation.evaluation import evaluate_model as evaluate_model
+    from navgpt_lite.mapping.region import map_roads as map_roads
+    from navgpt_lite.mapping.road_map import RoadMap as RoadMap
+    from navgpt_lite.training.run import train_model as train_model
 
 _MODULES = {
     "Conversation": "conversation.conversation",
@@ -38,6 +27,8 @@ _MODULES = {
     "map_roads": "mapping.region",
     "train_model": "training.run",
 }
+__all__ = ["UserError"]
+__all__ += list(_MODULES)
 
 if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name
 

@@ -17,28 +17,21 @@ from navgpt_lite.errors import UserError, naming_keywords
 from navgpt_lite.processes import tune_process
 
 NUMBERS = re.compile(r"-[\d.]+(,[-\d.]+)+")
-COMMANDS = {
-    "build": "cut imagery and its roads into a dataset of captioned tiles",
-    "train": "train an adapter from a recipe",
-    "evaluate": "score a model on a dataset",
-    "predict": "map the roads of images",
-    "review": "check proposed roads on a map, and keep the right ones",
-    "score": "compare two road files",
-    "chat": "talk with a model about tiles",
-    "merge": "fold an adapter and its base models into one folder",
-    "push": "upload a model to the Hugging Face Hub",
-}
+COMMANDS = "build", "train", "evaluate", "predict", "review", "score", "chat", "merge", "push"
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="navgpt-lite", description="Roads from aerial imagery.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('navgpt_lite')}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    name = argv[0] if argv and argv[0] in COMMANDS else parser.parse_args(argv).command
-    return run_command(name, argv[1:])
+    if not argv or argv[0] not in COMMANDS:  # --help, --version or a mistake, each of which exits
+        parser = argparse.ArgumentParser("navgpt-lite", description="Roads from aerial imagery.")
+        release = f"%(prog)s {version('navgpt_lite')}"
+        parser.add_argument("--version", action="version", version=release)
+        commands = parser.add_subparsers(required=True, metavar="COMMAND")
+        for name in COMMANDS:
+            about = importlib.import_module(f"navgpt_lite.{name}").__doc__ or ""
+            commands.add_parser(name, help=about.partition("\n")[0])
+        parser.parse_args(argv)
+    return run_command(argv[0], argv[1:])
 
 
 def run_command(name: str, argv: list[str] | None = None) -> int:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,11 +15,8 @@ from navgpt_lite.errors import UserError
 
 CACHE_VARIABLE = "NAVGPT_LITE_CACHE"
 SCRATCH_PREFIX = ".partial-"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 FULL_BYTES = 1 << 20  # GDAL and PyTorch do not say why a write failed, so the disk is asked
-CROWDED_FILES = 1000
-
-_crowded: set[Path] = set()  # folders too large to search at every write, such as a cache
 
 
 def cache_folder() -> Path:
@@ -47,7 +45,7 @@ def replacing(target: Path) -> Iterator[Path]:
 def scratch_beside(target: Path) -> Iterator[Path]:
     """Yield an empty folder in which to make `target`. A full disk is an error that names it.
 
-    The folder is locked while in use, so the next write beside it can tell that it was abandoned.
+    The folder is locked while in use, so that a later command can tell if it was abandoned.
     """
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -60,20 +58,18 @@ def scratch_beside(target: Path) -> Iterator[Path]:
             (root / "new").mkdir()  # only now may others try the lock
             yield root / "new"
     except Exception as error:
-        if not isinstance(error, UserError) and (cause := _lack_of_room(error, target.parent)):
-            raise _unwritable(target, cause) from None
+        causes = [cause for cause in NO_ROOM if cause in str(error)]
+        is_full = causes or shutil.disk_usage(target.parent).free < FULL_BYTES
+        if is_full and not isinstance(error, UserError):
+            raise _unwritable(target, (causes or NO_ROOM)[0]) from None
         raise
     finally:
         _remove(root)
 
 
+@cache  # a folder of many files, such as a cache, is too slow to search at every write
 def _clear_abandoned(folder: Path) -> None:
-    if folder in _crowded:
-        return
-    names = os.listdir(folder)
-    if len(names) > CROWDED_FILES:
-        _crowded.add(folder)
-    for root in (folder / name for name in names if name.startswith(SCRATCH_PREFIX)):
+    for root in folder.glob(f"{SCRATCH_PREFIX}*"):
         with suppress(OSError):  # it is in use, or another user's
             if (root / "new").is_dir() and not (root.is_symlink() or (root / "old").is_symlink()):
                 with FileLock(root / "lock", blocking=False):
@@ -86,13 +82,6 @@ def _remove(root: Path) -> None:
         if not (root.parent / old.name).exists():
             old.rename(root.parent / old.name)
     shutil.rmtree(root, ignore_errors=True)
-
-
-def _lack_of_room(error: Exception, folder: Path) -> str | None:
-    named = [cause for cause in map(os.strerror, NO_ROOM) if cause in str(error)]
-    if named or shutil.disk_usage(folder).free >= FULL_BYTES:
-        return next(iter(named), None)
-    return os.strerror(errno.ENOSPC)
 
 
 def _unwritable(target: Path, cause: str | None) -> UserError:

@@ -20,12 +20,7 @@ from navgpt_lite.errors import UserError, printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="starter, an adapter or merged folder, or a Hub id")
-    add(
-        "images",
-        nargs="+",
-        metavar="IMAGE",
-        help="image files, folders of them, z/x/y folders, or the URL of a COG or a service",
-    )
+    add("images", nargs="+", metavar="IMAGE", help="files, folders, or a COG's or a service's URL")
     add(
         "--out",
         metavar="PATH",
@@ -36,15 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_map_arguments(parser)
     add("--merged", metavar="FILE", help="also write the known and the new roads as one network")
     add_adapt_argument(parser)
-    add(
-        "--min-confidence",
-        type=float,
-        default=0,
-        metavar="C",
-        help="leave out roads with less chance than this of being right",
-    )
+    add("--min-confidence", type=float, default=0, metavar="C", help="leave out less likely roads")
     add("--json", action="store_true", help="print one JSON object")
-    add("--colour-by", metavar="ATTRIBUTE", help="colour the overlay's roads by this attribute")
+    add("--colour-by", default="", metavar="ATTRIBUTE", help="colour the overlay's roads by this")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--workers", type=int, default=1, metavar="N", help="processes, each with a card if it can")
     add("--scheduler", metavar="ADDRESS", help="draw on this Dask cluster")
@@ -63,27 +52,19 @@ def add_map_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_adapt_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-adapt",
-        dest="adapt",
-        action="store_false",
-        help="check the model on --known, but never adapt it",
-    )
+    meaning = "check the model on --known, but never adapt it"
+    parser.add_argument("--no-adapt", dest="adapt", action="store_false", help=meaning)
 
 
 def map_keywords(args: argparse.Namespace) -> dict[str, Any]:
     from navgpt_lite.mapping.region import MapKeywords
 
-    return {
-        name: value for name, value in vars(args).items() if name in MapKeywords.__annotations__
-    }
+    return {name: getattr(args, name) for name in MapKeywords.__annotations__ if name in args}
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.mapping.batch import JobRunner
-    from navgpt_lite.mapping.job import Job, plan
+    from navgpt_lite.mapping.batch import Batch, plan
     from navgpt_lite.mapping.region import MapOptions
-    from navgpt_lite.mapping.road_map import NOTHING_DRAWN
     from navgpt_lite.mapping.workers import open_workers
 
     # Mistakes in the arguments are reported before torch and the model load.
@@ -91,36 +72,25 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--workers is a count from 1, not {args.workers}.")
     options = MapOptions.of(**map_keywords(args))
     jobs = plan(args.images, args.out, args.merged, options.known)
-    images = [image for job in jobs for image in job.images]
+    is_many = len(jobs) > 1 or len(jobs[0].images) > 1
 
+    def show(result: dict[str, Any]) -> None:
+        name = f"{printable(Path(result['image']).name)}: " if is_many else ""
+        print(name + result["summary"], flush=True)
+
+    results: list[dict[str, Any]] = []
     with open_workers(args.model, args.workers, args.scheduler) as workers:
-        if args.colour_by and args.colour_by not in workers.labels.attributes:
-            learned = ", ".join(workers.labels.attributes) or "none"
-            raise UserError(f"{args.model} has no attribute {args.colour_by!r}. It has: {learned}.")
-        if presence_only := workers.recipe.task == "presence":
-            jobs = [Job([image]) for image in images]
-        mapping = JobRunner(workers, jobs, options, args.colour_by)
-        check, results = mapping.check(), []
-        for result in mapping.results():
-            results.append(result)
-            name = f"{printable(Path(result['image']).name)}: " if len(images) > 1 else ""
-            if not args.json:
-                print(name + result["summary"], flush=True)
+        batch = Batch(workers, jobs, options, args.colour_by, results.append if args.json else show)
+        check = batch.run()
     if args.json:
-        whole = {"images": results, "errors": mapping.faults} | (check.as_dict() if check else {})
+        whole = {"images": results, "errors": batch.faults} | (check.as_dict() if check else {})
         print(json.dumps(whole, indent=2))
     elif check:
         # Without files, standard output holds only captions.
         print(printable(str(check)), file=sys.stdout if jobs[0].outputs else sys.stderr)
-
-    if faults := list(dict.fromkeys(mapping.faults)):
-        if len(images) > 1 and args.out:
-            faults.append(
-                "Any other images are mapped. Mend these, run again: finished work is kept."
-            )
-        raise UserError("\n  ".join(faults))
-    if presence_only and (args.out or args.merged):
-        raise UserError(f"{args.out or args.merged} was not written: {NOTHING_DRAWN}")
+    if faults := list(dict.fromkeys(batch.faults)):
+        advice = ["Any other images are mapped. Mend these, run again: finished work is kept."]
+        raise UserError("\n  ".join(faults + (advice if is_many and args.out else [])))
 
 
 if __name__ == "__main__":

@@ -7,13 +7,14 @@ import platform
 import signal
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import starmap
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any, TypeVar
+
+from more_itertools import peekable
 
 from navgpt_lite.errors import UserError
 
@@ -22,31 +23,27 @@ T = TypeVar("T")
 MAX_CACHED_KERNELS = 128
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
+worker_number = 0  # of this process in its pool
+
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 @contextmanager
-def process_pool(
-    count: int, advice: str, initializer: Callable[[int], None] | None = None, fork: bool = False
-) -> Iterator[Executor]:
+def process_pool(count: int, advice: str) -> Iterator[Executor]:
     """Yield `count` workers that share the cores, and end with the block or with this process.
 
-    Each first calls `initializer` with its number, from 0. If one is killed, the error gives
-    `advice`. Forked workers start at once and need no `if __name__ == "__main__"` in the caller's
-    script, but CUDA and GDAL's open files do not survive a fork.
+    If one is killed, the error gives `advice`. On Linux they are forked, so that they need not
+    import the libraries again. If they are to use torch, this process must not have used it yet.
     """
-    context = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(
-        count, context, _start_worker, (context.Value("i"), count, initializer)
-    )
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(count, context, _start_worker, (context.Value("i"), count))
     try:
         yield pool
     except BrokenExecutor:
-        raise UserError(
-            f"a worker process was killed, most likely for lack of memory. {advice}"
-        ) from None
+        cause = "a worker process was killed, most likely for lack of memory"
+        raise UserError(f"{cause}. {advice}") from None
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -57,31 +54,22 @@ def run_jobs(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> Iterato
     if count <= 1:
         yield from starmap(work, jobs)
         return
-    advice = (
-        "Free some, or allow fewer cores (`taskset -c 0 navgpt-lite ...`), and run the same "
-        "command again."
-    )
-    with process_pool(count, advice, fork=True) as pool:
-        running: deque[Future[T]] = deque()
-        for job in jobs:
-            running.append(pool.submit(work, *job))
-            if len(running) > 2 * count:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+    advice = "Free some, or allow fewer cores (`taskset -c 0 navgpt-lite ...`), and run it again."
+    with process_pool(count, advice) as pool:
+        running = peekable(pool.submit(work, *job) for job in jobs)
+        for future in running:
+            running[: 2 * count]  # looking at the next ones starts them
+            yield future.result()
 
 
-def _start_worker(
-    started: "Synchronized[int]", count: int, initializer: Callable[[int], None] | None
-) -> None:
+def _start_worker(started: "Synchronized[int]", count: int) -> None:
+    global worker_number
     with started.get_lock():
-        number = started.value
+        worker_number = started.value
         started.value += 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    if initializer:
-        initializer(number)
 
 
 def _exit_with_parent() -> None:

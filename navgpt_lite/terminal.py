@@ -4,10 +4,10 @@ import logging
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TypeVar
 
-from rich import progress
+from rich import markup, progress
 from rich.console import Console
 
 from navgpt_lite.errors import printable
@@ -42,20 +42,7 @@ def _quote_for_windows(word: str) -> str:
     return word if re.fullmatch(r"[\w+=:./\\-]+", word) else f'"{escaped}"'
 
 
-def progress_bar() -> progress.Progress:
-    """Return a bar with a count and the time left. It is drawn only on a terminal."""
-    return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-
-
-def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """Yield `items` under a progress bar."""
-    with progress_bar() as bar:
-        yield from bar.track(items, total=total, description=description)
+def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    """Yield `items` under a progress bar, which is drawn only on a terminal."""
+    text, is_hidden = markup.escape(description), not console.is_terminal
+    return progress.track(items, text, total, console=console, transient=True, disable=is_hidden)

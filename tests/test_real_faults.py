@@ -5,7 +5,7 @@ from geodata import captions_of
 
 from navgpt_lite import build_dataset
 from navgpt_lite.imagery.scene import open_scene
-from navgpt_lite.mapping.known_map import KnownMap
+from navgpt_lite.mapping.region import KnownMap
 from navgpt_lite.roads.conflation import KnownLines, conflate
 from navgpt_lite.roads.geometry import length
 from navgpt_lite.roads.types import Road, TileSpec

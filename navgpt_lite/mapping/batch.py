@@ -1,188 +1,245 @@
-"""Carrying out `predict`'s jobs: chunks are drawn ahead by the workers, and cached on disk.
+"""The work of `predict`: which images go into which files, and drawing and writing them.
 
-Roads are written as they are finished, and a bad image stops no other.
+Chunks are drawn ahead by the workers, and cached on disk. Roads are written as they are finished,
+and a bad image stops no other.
 """
 
+import os
+import re
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import shapely
 from more_itertools import peekable
 
+from navgpt_lite.errors import UserError
+from navgpt_lite.imagery.pairing import OVERLAY_SUFFIX, find_images, image_name, listed
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.mapping.chunk import Chunk, ChunkRoads, is_tile
-from navgpt_lite.mapping.job import Job
-from navgpt_lite.mapping.known_map import Summary
 from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.mapping.region import MapOptions, Region
-from navgpt_lite.mapping.road_map import MapCheck, Overlay
+from navgpt_lite.mapping.road_map import NOTHING_DRAWN, MapCheck, Overlay, Summary
 from navgpt_lite.mapping.workers import Workers
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.types import Prediction
 from navgpt_lite.terminal import log
 from navgpt_lite.vectors.export import SceneRoads
-from navgpt_lite.vectors.formats import check_output, check_scene, write_roads
+from navgpt_lite.vectors.formats import check_output, check_scene, format_of, write_roads
 
+REVIEW_SUFFIX = ".review"  # of the folder beside an output that a person has checked
+CHUNK_CACHE = ".navgpt-lite-chunks"
+CHUNKS_AHEAD = 512  # so that no worker waits while this process reads an overlay or writes a file
 MIN_PAUSE_S = 5  # between lines of progress
 PAUSE_SHARE = 1 / 50  # of the time so far, so that a long run logs some hundreds of lines
 
 
-class JobRunner:
-    """The jobs of one call. `faults` collects why any image could not be mapped."""
+@dataclass(frozen=True)
+class Job:
+    images: list[Path | str]  # several are a mosaic
+    roads: Path | None = None
+    merged: Path | None = None
+    overlay: Path | None = None
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [path for path in (self.roads, self.merged, self.overlay) if path]
+
+    @property
+    def chunk_cache(self) -> Path | None:
+        return self.overlay and self.overlay.parent / CHUNK_CACHE / self.outputs[0].name
+
+    def overlays(self, count: int) -> list[Path | None]:
+        """Name an overlay for each of the scenes that a mosaic's images fall into."""
+        if self.overlay is None or count == 1:
+            return [self.overlay] * count
+        stem, suffixes, _ = re.split(r"((?:\.overlay)?\.\w+)$", self.overlay.name)
+        return [self.overlay.with_name(f"{stem}.{n + 1}{suffixes}") for n in range(count)]
+
+
+def plan(paths: list[str], out: str | None, merged: str | None, known: list[Path]) -> list[Job]:
+    """Return what to write, having checked that nothing would be lost."""
+    images = find_images(paths)
+    if not (given := out or merged):
+        return [Job([image]) for image in images]
+    target, whole = Path(given).expanduser(), Path(merged).expanduser() if merged else None
+    stems = [Path(image_name(image)).stem for image in images]
+    if out and (target.is_dir() or not target.suffix or out.endswith(os.sep)):
+        jobs = [
+            Job([image], target / f"{stem}.geojson", whole, target / (stem + OVERLAY_SUFFIX))
+            for image, stem in zip(images, stems, strict=True)
+        ]
+    elif format_of(target).many_images and len(images) > 1:
+        overlays = [target.with_name(stem + OVERLAY_SUFFIX) for stem in stems]
+        jobs = [Job([one], target, whole, path) for one, path in zip(images, overlays, strict=True)]
+    elif format_of(target).is_picture:
+        jobs = [Job(images, None, whole, target)]
+    else:
+        overlay = target.with_name(target.stem + OVERLAY_SUFFIX)
+        jobs = [Job(images, target if out else None, whole, overlay)]
+
+    counts = Counter(map(str.casefold, stems))
+    if len(jobs) > 1 and (twins := [stem for stem in stems if counts[stem.casefold()] > 1]):
+        raise UserError(f"images named {listed(twins)} would share their outputs. Map them apart.")
+    if len(jobs) > 1 and whole:
+        raise UserError("--merged takes one image or mosaic. Give --out one file, as new.gpkg.")
+    for job in jobs:
+        check_names(job, known)
+    for path in dict.fromkeys(path for job in jobs for path in job.outputs):
+        if path.with_name(path.name + REVIEW_SUFFIX).exists():
+            raise UserError(f"{path} holds the roads that a review accepted. Use another name.")
+        nearest = next(folder for folder in path.absolute().parents if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise UserError(f"{nearest} is not a folder that you can write in. Choose another.")
+        check_output(path)
+    return jobs
+
+
+def check_names(job: Job, known: list[Path]) -> None:
+    """Refuse outputs that clash with each other or with the known map."""
+    if job.merged and not known:
+        raise UserError("--merged joins the new roads to a map. Name that map with --known.")
+    if job.merged and not format_of(job.merged).can_merge:
+        raise UserError(f"{job.merged} could not tell known roads from new. End it with .gpkg.")
+    if job.roads and job.merged and job.roads.resolve() == job.merged.resolve():
+        raise UserError(f"--out and --merged both name {job.roads}. Give each its own.")
+    for path in job.outputs:
+        if path.resolve() in {one.resolve() for one in known}:
+            raise UserError(f"{path} is the known map, which is never changed. Use another name.")
+
+
+class Batch:
+    """The jobs of one call. `report` gets each scene's caption or summary, and its figures."""
 
     def __init__(
-        self, workers: Workers, jobs: list[Job], options: MapOptions, colour_by: str | None
+        self,
+        workers: Workers,
+        jobs: list[Job],
+        options: MapOptions,
+        colour_by: str,
+        report: Callable[[dict[str, Any]], object],
     ) -> None:
-        self.colour_by = colour_by
-        self.faults: list[str] = []
-        self.region = Region(workers, [job.images for job in jobs], options, self.faults)
-        if len(jobs) > 1 and jobs[0].merged:
-            log.warning(
-                "Each --merged file gets only the known roads on its own image. For the whole map "
-                "with its other features, give --out and --merged one file each."
-            )
+        self._colour_by, self._report, learned = colour_by, report, workers.labels.attributes
+        if colour_by and colour_by not in learned:
+            names = ", ".join(learned) or "none"
+            raise UserError(f"the model has no attribute {colour_by!r}. It has: {names}.")
+        self._is_presence = workers.recipe.task == "presence"
+        if self._is_presence and jobs[0].outputs:
+            raise UserError(f"there are no roads to write: {NOTHING_DRAWN}")
+        self.faults: list[str] = []  # why any image could not be mapped
+        self._region = Region(workers, [job.images for job in jobs], options, self.faults)
         self._jobs: list[tuple[Job, list[Mapper]]] = []
-        self._results: list[dict[str, Any]] = []
-        self._table: list[SceneRoads] = []
-        for job, mappers in zip(jobs, self.region.groups, strict=True):
+        for job, mappers in zip(jobs, self._region.groups, strict=True):
             for path, mapper in product(job.outputs, mappers):
                 check_scene(path, mapper.scene)
             for path in filter(None, job.overlays(len(mappers))):
                 check_output(path)
-            is_tiles = all(is_tile(mapper.scene) for mapper in mappers)
-            if job.outputs or is_tiles or workers.recipe.task == "presence":
-                self._jobs += [(job, mappers)] if mappers else []
-            else:
+            if mappers and (job.outputs or is_tile(mappers[0].scene) or self._is_presence):
+                self._jobs.append((job, mappers))
+            elif mappers:
                 self.faults.append(
                     f"{mappers[0].scene.name} is larger than one tile, so it has no caption. "
                     "Add --out roads.geojson, or --out FOLDER."
                 )
 
-    def check(self) -> MapCheck | None:
-        """Check the model on the known map, unless there is nothing left to map."""
-        return self.region.check(self._jobs[0][0].adapter) if self._jobs else None
-
-    def results(self) -> Iterator[dict[str, Any]]:
-        """Write each job's files, and yield each scene's caption or summary, and its figures."""
-        queue = ChunkQueue(cast(Workers, self.region.model), self._jobs, self.faults)
+    def run(self) -> MapCheck | None:
+        """Check the model on the known map, and then write each job's files."""
+        if not self._jobs:
+            return None
+        first = self._jobs[0][0]
+        check = self._region.check(first.overlay and first.overlay.with_name("adapter"))
+        self._progress = AreaProgress([mapper.scene for _, own in self._jobs for mapper in own])
+        self._queue = peekable(self._start_chunks())
+        self._queue[:CHUNKS_AHEAD]  # looking at them starts them
+        table: list[SceneRoads] = []  # one CSV holds the roads of all the jobs
         for job, mappers in self._jobs:
-            with self.region.noting_faults():
-                self._write(job, mappers, queue)
-            yield from self._results
-            self._results.clear()
-        if self._table and (path := self._jobs[0][0].roads):
-            write_roads(path, self._table)
-            log.info(f"Wrote {path}")
-        if not self.faults:
-            queue.clear_cache()
+            parts: Iterable[SceneRoads] = (
+                part
+                for mapper, overlay in zip(mappers, job.overlays(len(mappers)), strict=True)
+                for part in self._roads(job, mapper, overlay)
+            )
+            with self._region.noting_faults():
+                if not job.roads or job.merged:
+                    parts = list(parts)
+                if job.roads and format_of(job.roads).many_images:
+                    table += list(parts)
+                elif job.roads:
+                    self._write(job.roads, parts)
+                if job.merged:
+                    self._write(job.merged, parts, merged=True)
+        if table and first.roads:
+            self._write(first.roads, table)
+        for folder in [] if self.faults else filter(None, (j.chunk_cache for j, _ in self._jobs)):
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):  # another run may have chunks beside these
+                folder.parent.rmdir()
+        return check
 
-    def _write(self, job: Job, mappers: list[Mapper], queue: "ChunkQueue") -> None:
-        parts: Iterable[SceneRoads] = (
-            part
-            for mapper, overlay in zip(mappers, job.overlays(len(mappers)), strict=True)
-            for part in self._roads(job, mapper, queue.drawn(mapper), overlay)
-        )
-        if self.region.known_map or job.is_table or not job.roads:
-            parts = list(parts)
-        self._table += parts if job.is_table else []
-        for path, merged in (None if job.is_table else job.roads, False), (job.merged, True):
-            if path:
-                write_roads(path, parts, merged=merged, files=self.region.known_files)
-                log.info(f"Wrote {path}")
+    def _write(self, path: Path, parts: Iterable[SceneRoads], merged: bool = False) -> None:
+        write_roads(path, parts, merged=merged, files=self._region.known_files)
+        log.info(f"Wrote {path}")
 
-    def _roads(
-        self, job: Job, mapper: Mapper, drawn: Iterator[ChunkRoads], overlay: Path | None
-    ) -> Iterator[SceneRoads]:
-        """Yield a scene's roads as they are finished. Then write its overlay and its result."""
-        scene = mapper.scene
-        if mapper.model.recipe.task == "presence":
+    def _roads(self, job: Job, mapper: Mapper, overlay: Path | None) -> Iterator[SceneRoads]:
+        """Yield a scene's roads as they are finished. Then write its overlay, and report."""
+        scene, drawn = mapper.scene, self._drawn(mapper)
+        if self._is_presence:
             found = Prediction([], unlocated=any(chunk.unlocated for chunk in drawn))
-            self._results.append({"image": scene.name, "summary": write_caption(found)})
+            self._report({"image": scene.name, "summary": write_caption(found)})
             return
-        summary, picture, captioned = Summary(scene), None, []
-        has_caption = is_tile(scene) and not (job.outputs and self.region.known_map)
+        summary, captioned = Summary(scene), []
+        has_caption = is_tile(scene) and not (job.outputs and self._region.known_map)
         if overlay:
-            values = mapper.model.labels.attributes.get(self.colour_by or "", ())
-            skipped = self.faults if job.is_mosaic else None
-            picture = Overlay(scene, mapper.known, self.colour_by, values, skipped)
+            values = mapper.model.labels.attributes.get(self._colour_by, ())
+            skipped = self.faults if len(job.images) > 1 else None
+            picture = Overlay(scene, self._colour_by, values, skipped)
         for part in mapper.network(drawn):
             summary.add(part)
             captioned += part.roads if has_caption else []
-            if picture:
-                picture.draw(part.roads, part.unseen)
+            if overlay:
+                picture.add(part)
             yield part
-        if picture and overlay:
+        if overlay:
             picture.save(overlay)
             log.info(f"Wrote {overlay}")
         answer = write_caption(Prediction(captioned)) if has_caption else str(summary)
         length = {"length_m" if scene.crs else "length_px": round(summary.length, 2)}
-        self._results.append(
-            {"image": scene.name, "summary": answer, "roads": summary.count, **length}
-        )
+        self._report({"image": scene.name, "summary": answer, "roads": summary.count, **length})
 
+    def _start_chunks(self) -> Iterator[tuple[Chunk, ChunkRoads | Callable[[], ChunkRoads]]]:
+        """Yield each chunk with its cached roads, or with a function that waits for them."""
+        workers = cast(Workers, self._region.model)
+        for job, mappers in self._jobs:
+            cache, is_mosaic = job.chunk_cache, len(job.images) > 1
+            for chunk in (mapper.chunk(window) for mapper in mappers for window in mapper.windows):
+                path = cache and cache / f"{chunk.key(workers.fingerprint)}.json"
+                draw = replace(chunk, skips_faults=is_mosaic).draw
+                cached = path and ChunkRoads.load(path)
+                yield chunk, cached or workers.start(draw, partial(ChunkRoads.save, path=path))
 
-class _Started(NamedTuple):
-    chunk: Chunk
-    wait: Callable[[], ChunkRoads]
-    was_cached: bool
-
-
-class ChunkQueue:
-    """Ask for the mappers' chunks in turn. Those that a failed one has left are passed over."""
-
-    def __init__(
-        self, workers: Workers, jobs: list[tuple[Job, list[Mapper]]], faults: list[str]
-    ) -> None:
-        self._workers, self._jobs, self._faults = workers, jobs, faults
-        self._started = peekable(
-            self._start(replace(mapper.chunk(window), in_mosaic=job.is_mosaic), job.chunk_cache)
-            for job, mappers in jobs
-            for mapper in mappers
-            for window in mapper.windows
-        )
-        self._progress = AreaProgress([mapper.scene for _, own in jobs for mapper in own])
-
-    def drawn(self, mapper: Mapper) -> Iterator[ChunkRoads]:
-        for _ in mapper.windows:
-            while (started := next(self._started)).chunk.scene is not mapper.scene:
-                self._progress.advance(started.chunk, was_drawn=False)
-            self._started[: self._workers.ahead]  # looking at the next ones starts them
-            result = started.wait()
-            self._faults += result.faults
-            self._progress.advance(started.chunk, was_drawn=not started.was_cached)
-            yield result
-
-    def clear_cache(self) -> None:
-        for folder in filter(None, {job.chunk_cache for job, _ in self._jobs}):
-            shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):  # another run may have chunks beside these
-                folder.parent.rmdir()
-
-    def _start(self, chunk: Chunk, cache: Path | None) -> _Started:
-        path = cache and cache / f"{chunk.key(self._workers.fingerprint)}.json"
-        if path and (cached := ChunkRoads.load(path)):
-            return _Started(chunk, lambda: cached, was_cached=True)
-        return _Started(chunk, self._workers.start(chunk.draw, partial(_cache, path)), False)
-
-
-def _cache(path: Path | None, result: ChunkRoads) -> None:
-    if path and not result.faults:
-        result.save(path)
+    def _drawn(self, mapper: Mapper) -> Iterator[ChunkRoads]:
+        """Yield a scene's chunks, having passed over any that a failed scene left."""
+        own = (started for started in self._queue if started[0].scene is mapper.scene)
+        for chunk, result in islice(own, len(mapper.windows)):
+            self._queue[:CHUNKS_AHEAD]
+            drawn = result() if callable(result) else result
+            self.faults += drawn.faults
+            self._progress.advance(chunk, was_drawn=callable(result))
+            yield drawn
 
 
 class AreaProgress:
     """How much is mapped and how long the rest will take, in lines that suit a log too."""
 
     def __init__(self, scenes: list[Scene]) -> None:
-        self._has_scale = all(scene.pixel_m for scene in scenes)
+        self._unit = "km²" if all(scene.pixel_m for scene in scenes) else "megapixels"
         self._total = sum(self._size(scene, scene.footprint) for scene in scenes)
         self._done = self._drawn = 0.0
         self._started = self._logged = time.monotonic()
@@ -193,9 +250,9 @@ class AreaProgress:
         self._drawn += size * was_drawn
         elapsed = (now := time.monotonic()) - self._started
         if was_drawn and now - self._logged >= max(MIN_PAUSE_S, PAUSE_SHARE * elapsed):
-            self._logged, unit = now, "km²" if self._has_scale else "megapixels"
+            self._logged = now
             left = timedelta(seconds=round(elapsed * (self._total - self._done) / self._drawn))
-            log.info(f"Mapped {self._done:,.2f} of {self._total:,.2f} {unit}, {left} left.")
+            log.info(f"Mapped {self._done:,.2f} of {self._total:,.2f} {self._unit}, {left} left.")
 
     def _size(self, scene: Scene, area: shapely.Geometry) -> float:
-        return area.area * (scene.pixel_m**2 if scene.pixel_m and self._has_scale else 1) / 1e6
+        return area.area * ((scene.pixel_m or 1) ** 2 if self._unit == "km²" else 1) / 1e6

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import shapely
 from scipy.special import expit, logit
@@ -45,17 +46,11 @@ class Mapper:
         self.model, self.scene, self.known = model, scene, known
         self.min_confidence, self._other_ways = min_confidence, other_ways
         self.unseen: Roads = []  # known roads that the last network's imagery did not show
-        self._lines, self._overpasses = self._indexed(known or []), model.labels.overpasses
+        self._lines, self._overpasses = self.lines_with([]), model.labels.overpasses
         self._drawn: dict[Window, ChunkRoads] = {}
         # A chunk is one large window or, of a model that draws single tiles, one batch of them.
-        grid, side = model.windows, math.isqrt(model.tile.batch_tiles)
-        strides = grid.max_strides if grid.max_strides > 1 else side
-        context = grid.overlap_px // 2 if scene.aoi else 0  # imagery goes on beyond an area
-        self._extent = -context, -context, scene.width + context, scene.height + context
-        self.windows = [Window.whole((0, 0, scene.width, scene.height))]
-        if not is_tile(scene):
-            chunks = replace(grid, max_strides=strides)
-            self.windows = cover(scene.footprint, self._extent, scene.origin, chunks)
+        strides, side = model.windows.max_strides, math.isqrt(model.tile.batch_tiles)
+        self.windows = self._cover(scene.footprint, strides if strides > 1 else side)
 
     @property
     def surface_lines(self) -> Lines:
@@ -74,41 +69,50 @@ class Mapper:
             windows = [window for window in windows if near.intersects(shapely.box(*window.core))]
         for window in track([w for w in windows if w not in self._drawn], "Mapping"):
             self._drawn[window] = self.chunk(window).draw(self.model)
-            if self._drawn[window].unlocated:  # all that a presence model can say
-                del self._drawn[window]
-                return RoadMap(self.scene, Prediction([], unlocated=True), box=box)
         chunks = [self._drawn[window] for window in windows]
         parts = list(self.network(chunks))
         roads = [road for part in parts for road in part.roads]
         if box:
             roads = as_parts_of(clip(lines_of(roads), box), roads)
-        found = Prediction(roads, complete=not any(chunk.unfinished for chunk in chunks))
-        junctions = {end: met for part in parts for end, met in part.junctions.items()}
-        return RoadMap(self.scene, found, self.known, box, junctions, self.unseen)
+        unlocated, complete = any(c.unlocated for c in chunks), all(c.complete for c in chunks)
+        found = Prediction(roads, unlocated, complete)
+        return RoadMap(self.scene, found, self.known, box, parts[0].junctions, self.unseen)
 
     def network(self, drawn: Iterable[ChunkRoads]) -> Iterator[SceneRoads]:
-        """Join the chunks of `windows`, in order, and yield roads as soon as they are whole."""
-        unseen: Lines = []
-        unfinished = 0
+        """Join the chunks of `windows`, in order, and yield roads as soon as they are whole.
+
+        With known roads, all the new ones come as one part.
+        """
+        unseen, junctions = Lines(), dict[Point, Any]()
+        unfinished = left_out = 0
 
         def cores() -> Iterator[tuple[Box, Roads]]:
             nonlocal unfinished
             for chunk in drawn:
                 unseen.extend(chunk.unseen)
-                unfinished += chunk.unfinished
+                unfinished += not chunk.complete
                 yield chunk.core, chunk.roads
 
-        batches = stitch(cores(), self.scene.tile.size_px)
-        parts: Iterable[SceneRoads] = (SceneRoads(self.scene, roads) for roads in batches)
+        batches: Iterable[Roads] = stitch(cores(), self.scene.tile.size_px)
         if self.known is not None:
             roads, junctions = conflate(list(chain(*batches)), self._lines, self._overpasses)
-            self.unseen = self._lines.mostly_among(unseen)
-            parts = [SceneRoads(self.scene, roads, self.known, junctions, self.unseen)]
-        yield from self._confident(parts)
+            batches, self.unseen = [roads], self._lines.mostly_among(unseen)
+        for batch in batches:
+            roads = list(map(self._calibrated, batch))
+            kept = [road for road in roads if road.confidence >= self.min_confidence]
+            left_out += len(roads) - len(kept)
+            yield SceneRoads(self.scene, kept, self.known, junctions, self.unseen)
+        if left_out:
+            cut_off = _reachable(roads, junctions) & set(kept) - _reachable(kept, junctions)
+            loss = f" That cuts {len(cut_off):,} of the others off from the known map."
+            log.info(
+                f"Left out {counted(left_out, 'road')} of {self.scene.name} with a confidence "
+                f"under {self.min_confidence:g}.{loss if self.known else ''}"
+            )
         if unfinished:
             log.warning(
-                f"The model ran out of tokens on {unfinished:,} part(s) of {self.scene.name}, so "
-                "roads may be missing there. Train it for longer, or with more model.max_tokens."
+                f"The model ran out of tokens on parts of {self.scene.name}, so roads may be "
+                "missing there. Train it for longer, or with more model.max_tokens."
             )
 
     def trace(self, start: Point, joined_to: Lines | None = None) -> Roads:
@@ -116,44 +120,31 @@ class Mapper:
 
         It runs to the next junction on each side, or as far as a few tiles show it.
         """
-        grid, here = self.model.windows, shapely.Point(start)
-        if not self.scene.footprint.intersects(here):
+        if not self.scene.footprint.intersects(here := shapely.Point(start)):
             return []
-        window = Window.whole((0, 0, self.scene.width, self.scene.height))
-        if not is_tile(self.scene):
-            # Half a stride each way, with the overlaps, makes a window of two strides.
-            near = here.buffer(grid.stride_px / 2) & self.scene.footprint
-            one = replace(grid, max_strides=max(self._extent))
-            (window,) = cover(near, self._extent, self.scene.origin, one)
-        box = shapely.box(*window.box)
+        # Half a stride each way, with the overlaps, makes a window of two strides.
+        near = here.buffer(self.model.windows.stride_px / 2) & self.scene.footprint
+        (window,) = self._cover(near, max_strides=self.scene.width + self.scene.height)
         others = self.lines_with(joined_to or [])
-        chunk = Chunk(self.scene, window, self.scene.footprint & box, others.level_in(box), start)
-        roads = conflate(chunk.draw(self.model).roads, others, self._overpasses).roads
+        chunk = replace(self.chunk(window), known=others.level_in(shapely.box(*window.box)))
+        drawn = replace(chunk, start=start).draw(self.model).roads
+        roads = conflate(drawn, others, self._overpasses).roads
         tree = shapely.STRtree(to_shapely(lines_of(roads)))
         nearest = tree.query_nearest(here, CLICK_REACHES * others.reach_px, all_matches=False)
         return [roads[number] for number in nearest]
 
     def lines_with(self, more: Lines) -> KnownLines:
         """Return the known roads and `more`, for other roads to be joined to."""
-        return self._indexed([*(self.known or []), *map(Road, more)])
+        reach_px = max(REACH_M / pixel_metres(self.scene), REACH_SHARE * self.scene.tile.size_px)
+        return KnownLines([*(self.known or []), *map(Road, more)], reach_px, self._other_ways)
 
-    def _confident(self, parts: Iterable[SceneRoads]) -> Iterator[SceneRoads]:
-        """Yield the roads that reach `min_confidence`, and say what is lost with the others."""
-        left_out = cut_off = 0
-        for part in parts:
-            roads = list(map(self._calibrated, part.roads))
-            kept = [road for road in roads if road.confidence >= self.min_confidence]
-            if len(kept) < len(roads):
-                left_out += len(roads) - len(kept)
-                before, after = (_reachable(own, part.junctions) for own in (roads, kept))
-                cut_off += len(before.intersection(kept) - after)
-            yield replace(part, roads=kept)
-        if left_out:
-            loss = f" That cuts {cut_off:,} of the others off from the known map."
-            log.info(
-                f"Left out {counted(left_out, 'road')} of {self.scene.name} with a confidence "
-                f"under {self.min_confidence:g}.{loss if self.known else ''}"
-            )
+    def _cover(self, area: shapely.Geometry, max_strides: int) -> list[Window]:
+        scene, grid = self.scene, replace(self.model.windows, max_strides=max_strides)
+        if is_tile(scene):
+            return [Window(whole := (0, 0, scene.width, scene.height), whole)]
+        context = grid.overlap_px // 2 if scene.aoi else 0  # imagery goes on beyond an area
+        extent = -context, -context, scene.width + context, scene.height + context
+        return cover(area, extent, scene.origin, grid)
 
     def _calibrated(self, road: Road) -> Road:
         """Return a road whose confidence is the chance that it is right."""
@@ -162,10 +153,6 @@ class Mapper:
         slope, *biases = self.model.manifest.get("training", {}).get("calibration", CALIBRATION)
         chance = expit(slope * logit(road.confidence) + biases[bool(self.known)])
         return replace(road, confidence=round(float(chance), 3))
-
-    def _indexed(self, known: Roads) -> KnownLines:
-        reach_px = max(REACH_M / pixel_metres(self.scene), REACH_SHARE * self.scene.tile.size_px)
-        return KnownLines(known, reach_px, self._other_ways)
 
 
 def _reachable(roads: Roads, junctions: Junctions) -> set[Road]:

@@ -9,33 +9,30 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Self, TypedDict, Unpack
+from typing import Self, TypedDict, Unpack, cast
 
 import numpy as np
 import shapely
 
 from navgpt_lite.errors import UserError, naming_keywords, printable
-from navgpt_lite.imagery.pairing import Paths, is_service
+from navgpt_lite.imagery import scene as imagery
+from navgpt_lite.imagery.crs import LONLAT, parse_crs
+from navgpt_lite.imagery.pairing import Paths, is_service, listed, pair_by_name, pairing_key
 from navgpt_lite.imagery.raster import UnknownBands
-from navgpt_lite.imagery.scene import (
-    ImageSource,
-    OutsideArea,
-    Scene,
-    is_covered,
-    open_mosaics,
-    open_scene,
-    overlaps,
-)
+from navgpt_lite.imagery.scene import ImageSource, OutsideArea, Scene
 from navgpt_lite.mapping.check import SceneLabels, find_offset, run_trial, sample_plots
-from navgpt_lite.mapping.known_map import KnownMap
 from navgpt_lite.mapping.mapper import Mapper, pixel_metres
 from navgpt_lite.mapping.road_map import MapCheck, RoadMap
 from navgpt_lite.mapping.workers import Workers, open_model
-from navgpt_lite.roads.types import Point, Predictor
+from navgpt_lite.roads.types import Point, Predictor, Roads
 from navgpt_lite.terminal import log
-from navgpt_lite.vectors.formats import Area, Layers, find_road_files, read_area
-from navgpt_lite.vectors.layers import RoadFile
+from navgpt_lite.vectors import formats
+from navgpt_lite.vectors.formats import Area, Layers
+from navgpt_lite.vectors.layers import FeatureRoad, RoadFile
+from navgpt_lite.vectors.placement import RoadIndex, buffered_bounds
+from navgpt_lite.vectors.tables import read_tables, rows_as_layer
 
+MARGIN_M = 50  # a road this far beyond a scene may show in it, if it is wide or the map is offset
 MIN_OFFSET_M = 5  # a smaller one does no harm, so new roads stay where the imagery has them
 WARNED_ENLARGEMENT = 3  # imagery this many times as coarse as the model's gets a warning
 
@@ -72,12 +69,10 @@ class MapOptions:
     def of(cls, **given: Unpack[MapKeywords]) -> Self:
         if not 0 <= (threshold := given.get("min_confidence", 0)) <= 1:
             raise UserError(f"--min-confidence is a chance from 0 to 1, not {threshold}.")
-        known, aoi = find_road_files(given.pop("known", None) or []), given.pop("aoi", None)
+        known, aoi = formats.find_road_files(given.pop("known", None) or []), given.pop("aoi", None)
         if not known and (given.get("layer") or given.get("where")):
-            raise UserError(
-                "--layer and --where choose among known roads. Name those with --known."
-            )
-        area = read_area(aoi, crs=given.get("crs")) if aoi else None
+            raise UserError("--layer and --where choose known roads. Name those with --known.")
+        area = formats.read_area(aoi, crs=given.get("crs")) if aoi else None
         return cls(known, aoi=area, **given)  # type: ignore[arg-type, misc]
 
 
@@ -142,8 +137,8 @@ class Region:
 
     @property
     def known_files(self) -> list[RoadFile]:
-        """The files to merge whole. Of several groups, each gets only the roads on its scenes."""
-        return self.known_map.files if self.known_map and len(self.groups) == 1 else []
+        """What has been read of the known map, for it to be merged with."""
+        return self.known_map.files if self.known_map else []
 
     def check(self, adapter: Path | None = None) -> MapCheck | None:
         """Test the model on the known map, allow for the map's offset, and adapt if need be.
@@ -153,22 +148,22 @@ class Region:
         given, notes = self.model, []
         if not (self.known_map and self.mappers) or given.recipe.task == "presence":
             return None
-        offset = find_offset(plots := sample_plots(self.labels()))
+        offset = find_offset(plots := sample_plots(self._labels()))
         offset_m, shift_m = offset and round(math.hypot(*offset), 1), (0.0, 0.0)
         if offset and math.hypot(*offset) >= MIN_OFFSET_M:
             self.remap(given, shift_m := offset)
-            plots = sample_plots(self.labels())
+            plots = sample_plots(self._labels())
             notes.append(f"The map lies {offset_m:.0f} m off the imagery, and new roads follow it.")
         trial = run_trial(given, plots)
         trained_on = given.manifest.get("training", {}).get("provenance", [])
-        if overlaps(trained_on, chain(*(plot.scene.provenance for plot in plots))):
+        if imagery.overlaps(trained_on, chain(*(plot.scene.provenance for plot in plots))):
             notes.append("The model was trained on this very ground, so the check flatters it.")
         if self.options.min_confidence:
             notes.append("The check counts roads of any confidence, not only those that are kept.")
         check = MapCheck(trial.seen, trial.recall, offset_m, None, shift_m, notes)
         return self._adapted(check, adapter) if trial.is_poor else check
 
-    def labels(self) -> list[SceneLabels]:
+    def _labels(self) -> list[SceneLabels]:
         return [SceneLabels(one.scene, one.surface_lines, []) for one in self.mappers]
 
     def remap(self, model: Predictor, shift_m: Point | None = None) -> None:
@@ -194,7 +189,7 @@ class Region:
         from navgpt_lite.mapping.adaptation import adapt  # imports torch
 
         try:
-            folder, recall = adapt(given, self.labels(), adapter)
+            folder, recall = adapt(given, self._labels(), adapter)
         except UserError as reason:
             notes.append(f"It drew as it is, and may have missed many: {reason}")
             return check
@@ -224,17 +219,17 @@ class Region:
             given = options.crs, options.resolution, options.aoi if is_cut else None, options.bands
             with self.noting_faults():
                 try:
-                    with open_scene(image, tile, *given) as scene:
+                    with imagery.open_scene(image, tile, *given) as scene:
                         scenes.append(scene)
                         _warn_of_mismatch(scene, isinstance(image, str | Path), bool(options.bands))
                 except UnknownBands as error:
                     unread.append((image, error))
         for image, fault in unread:  # such as a delivery's multispectral file beside its RGB one
             with self.noting_faults():
-                if not is_covered(image, scenes, options.crs):
+                if not imagery.is_covered(image, scenes, options.crs):
                     raise fault
                 log.info(f"{fault} It is left out, as other images show its area.")
-        return open_mosaics(scenes, options.aoi) if len(images) > 1 and scenes else scenes
+        return imagery.open_mosaics(scenes, options.aoi) if images[1:] and scenes else scenes
 
 
 def _warn_of_mismatch(scene: Scene, is_file: bool, has_bands: bool) -> None:
@@ -256,3 +251,91 @@ def _warn_of_mismatch(scene: Scene, is_file: bool, has_bands: bool) -> None:
     # A model that knows no scale reads a plain picture as it learned, and assumes nothing.
     if scene.assumed and is_file and (learned_m or scene.source_m):
         log.warning(scene.assumed)
+
+
+class KnownMap:
+    """Road files as one map, of which only what is near the scenes is read.
+
+    Pixels fit any image, so one that is not georeferenced gets only the file named after it.
+    """
+
+    def __init__(
+        self,
+        paths: list[Path],
+        scenes: Sequence[Scene],
+        crs: str | None = None,
+        layer: Layers = None,
+        where: str | None = None,
+    ) -> None:
+        self._paths, self._crs, self._near = paths, parse_crs(crs), None
+        if all(scene.crs for scene in scenes):
+            self._near = buffered_bounds([scene.outline(LONLAT).bounds for scene in scenes])
+        self._tables = {one: read_tables([one]) for one in paths if one.suffix.lower() == ".csv"}
+        files = [path for path in paths if path not in self._tables]
+        self._layers = formats.open_layers(files, layer, where)
+        self._named = pair_by_name([Path(scene.name) for scene in scenes if not scene.crs], files)
+        self._is_alone = len(scenes) == 1
+        self._indexes: dict[str | None, tuple[RoadIndex, RoadIndex]] = {}
+        self._unused = set(paths)
+        self._missed: dict[Path, UserError] = {}  # the scenes that it does not reach
+
+    @property
+    def files(self) -> list[RoadFile]:
+        """What has been read for the scenes so far."""
+        return [roads.file for roads, _ in self._indexes.values()]
+
+    def on(self, scene: Scene) -> Roads:
+        """Return the roads on and around a scene, whole, in its pixels."""
+        index = self._indexes_of(scene)[0]
+        file, found = index.file, cast(dict[int, FeatureRoad], index.on(scene, MARGIN_M))
+        # A scene with no road on it is still on the map, if roads lie all around.
+        if found or not file.roads or index.coverage(scene):
+            layers = {road.layer for road in found.values()} or file.layers
+            self._unused -= {layer.path for layer in layers}
+        elif scene.crs:
+            self._missed[Path(scene.name)] = index.no_overlap(scene)
+        else:
+            raise index.no_overlap(scene)
+        return [replace(road, original=file.roads[number]) for number, road in found.items()]
+
+    def other_ways(self, scene: Scene) -> Roads:
+        """Return the paths, railways and runways on a scene, which are not to be proposed."""
+        return list(self._indexes_of(scene)[1].on(scene, MARGIN_M).values())
+
+    def check_used(self) -> None:
+        """Refuse a map that lies elsewhere, against which every road would pass for new."""
+        if self._unused.issuperset(self._paths):
+            raise next(iter(self._missed.values()))
+        if self._missed:
+            log.warning(f"The known map does not reach {listed(self._missed)}: all there is new.")
+        if self._unused:
+            log.warning(
+                f"No road of {listed(sorted(self._unused))} is on the imagery. Check the CRS or, "
+                "for an image in pixels, name the file after it."
+            )
+
+    def _indexes_of(self, scene: Scene) -> tuple[RoadIndex, RoadIndex]:
+        """Return the roads and the other ways that may lie on a scene."""
+        name, named = pairing_key(Path(scene.name).stem), self._named.get(Path(scene.name))
+        if self._tables and len(scene.sources) > 1:
+            raise UserError(
+                f"{listed(self._tables)} has each image's roads in its own pixels, so it cannot be "
+                "placed on a mosaic. Give --out a folder or a .csv."
+            )
+        own = [layer for layer in self._layers if layer.path == named] + [
+            rows_as_layer(path, rows[name], scene)
+            for path, rows in self._tables.items()
+            if name in rows
+        ]
+        shared = [layer for layer in self._layers if layer.path not in self._named.values()]
+        if not (own or (shared and (scene.crs or self._is_alone))):
+            raise UserError(
+                f"no known roads in {listed(self._paths)} are named after {scene.name}. Name them "
+                "alike, as 12.jpg and 12.geojson. A file with no roads says that none is known."
+            )
+        if (key := scene.name if own else None) not in self._indexes:
+            file = formats.read_layers(own or shared, self._near, assumed=scene.crs and self._crs)
+            if not file.roads and (where := file.layers[0].where):
+                raise UserError(f"no road of {file.path} passes --where {where!r}. Check it.")
+            self._indexes[key] = RoadIndex(file), RoadIndex(replace(file, roads=[*file.other_ways]))
+        return self._indexes[key]

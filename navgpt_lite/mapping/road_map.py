@@ -2,37 +2,37 @@
 
 import io
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import networkx as nx
+import numpy as np
 from affine import Affine
 from PIL import Image, ImageDraw, ImageFont
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.mapping.chunk import PixelBox
-from navgpt_lite.mapping.known_map import Summary
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.conflation import Junctions
-from navgpt_lite.roads.overlay import (
-    NODE_COLOUR,
-    OUTLINE_COLOUR,
-    ROAD_COLOUR,
-    TRUTH_COLOUR,
-    draw_lines,
-    draw_nodes,
-)
+from navgpt_lite.roads.geometry import Segments, to_segments
+from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR, draw_lines, draw_nodes
 from navgpt_lite.roads.types import Lines, Point, Prediction, Road, Roads, Value, lines_of
+from navgpt_lite.terminal import counted
 from navgpt_lite.vectors.export import PIXEL_DECIMALS, SceneRoads
 from navgpt_lite.vectors.formats import format_of, write_picture, write_roads
 from navgpt_lite.vectors.graphml import as_graph
 from navgpt_lite.vectors.layers import RoadFile
 from navgpt_lite.vectors.tables import as_geojson
 
+PRESENCE_ONLY = "this model was trained only to say whether there is a road"
+NOTHING_DRAWN = f"{PRESENCE_ONLY}. Use one trained with model.task=coords."
 MAX_PIXELS = 5000**2
 MAX_SIDE_PX = 2**15
 MIN_TILE_PX = 56  # in a picture shrunk further, dots would hide the roads
@@ -49,38 +49,31 @@ class Overlay:
     """Known roads are blue, or red if unseen. Others are orange, or coloured by an attribute."""
 
     def __init__(
-        self,
-        scene: Scene,
-        known: Roads | None,
-        attribute: str | None = None,
-        values: Sequence[Value] = (),
-        skipped: list[str] | None = None,
+        self, scene: Scene, attribute: str, values: Sequence[Value], skipped: list[str] | None
     ) -> None:
         self.scene, self.attribute = scene, attribute
         finest = scene.source_m / scene.pixel_m if scene.source_m and scene.pixel_m else 1
-        factor = max(
-            min(1, finest),
-            math.sqrt(scene.width * scene.height / MAX_PIXELS),
-            max(scene.width, scene.height) / MAX_SIDE_PX,
-        )
+        coarsest = math.sqrt(scene.width * scene.height / MAX_PIXELS)
+        factor = max(min(1, finest), coarsest, max(scene.width, scene.height) / MAX_SIDE_PX)
         self.image = Image.fromarray(scene.read_reduced(factor, skipped))
         self.factors = scene.width / self.image.width, scene.height / self.image.height
-        self.colours = {v: VALUE_COLOURS[n % len(VALUE_COLOURS)] for n, v in enumerate(values)}
-        self.legend: list[tuple[Value, str]] = []
-        if attribute:
-            self.legend = [(attribute, NODE_COLOUR), *self.colours.items()]
+        self.colours = dict(zip(values, cycle(VALUE_COLOURS)))
+        self.legend = [(attribute, "white"), *self.colours.items()] if attribute else []
+
+    def add(self, part: SceneRoads) -> None:
+        """Draw roads of the scene, or of the one that it was cropped from."""
+        corner = np.subtract(self.scene.origin, part.scene.origin)
+        known, unseen, lines = (
+            [(road.line - corner) / self.factors for road in roads]
+            for roads in (part.known or [], part.unseen, part.roads)
+        )
         if known:
             self.legend = [*(self.legend or [("new", ROAD_COLOUR)]), *KNOWN_LEGEND.items()]
-            draw_lines(self.image, [road.line / self.factors for road in known], TRUTH_COLOUR)
-
-    def draw(self, roads: Roads, unseen: Iterable[Road] = ()) -> None:
-        draw_lines(self.image, [road.line / self.factors for road in unseen], UNSEEN_COLOUR)
-        lines = [road.line / self.factors for road in roads]
-        for road, line in zip(roads, lines, strict=True):
-            colour = ROAD_COLOUR
-            if self.attribute:
-                colour = self.colours.get(road.attributes.get(self.attribute, ""), NO_VALUE_COLOUR)
-            draw_lines(self.image, [line], colour)
+        draw_lines(self.image, known, TRUTH_COLOUR)
+        draw_lines(self.image, unseen, UNSEEN_COLOUR)
+        for road, line in zip(part.roads, lines, strict=True):
+            colour = self.colours.get(road.attributes.get(self.attribute, ""), NO_VALUE_COLOUR)
+            draw_lines(self.image, [line], colour if self.attribute else ROAD_COLOUR)
         if self.scene.tile.size_px / self.factors[0] >= MIN_TILE_PX:
             draw_nodes(self.image, lines)
 
@@ -89,7 +82,7 @@ class Overlay:
         pen, font = ImageDraw.Draw(self.image), ImageFont.load_default(size)
         for row, (value, colour) in enumerate(self.legend):
             place = size / 2, size / 2 + 1.3 * size * row
-            pen.text(place, str(value), colour, font, stroke_width=2, stroke_fill=OUTLINE_COLOUR)
+            pen.text(place, str(value), colour, font, stroke_width=2, stroke_fill="black")
         return self.image
 
     def save(self, path: Path) -> None:
@@ -97,8 +90,39 @@ class Overlay:
         write_picture(path, self.finished(), transform, self.scene.crs)
 
 
-PRESENCE_ONLY = "this model was trained only to say whether there is a road"
-NOTHING_DRAWN = f"{PRESENCE_ONLY}. Use one trained with model.task=coords."
+class Summary:
+    """A scene's roads in one line: how many, how long, and in how many separate networks."""
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene, self.count, self.length = scene, 0, 0.0
+        self._known: Roads | None = None
+        self._links = [np.empty((0, 2, 2))]  # pairs of points in the same network
+
+    def add(self, part: SceneRoads) -> None:
+        self.count, self.length = self.count + len(part.roads), self.length + sum(part.lengths)
+        links = [road.line[[0, -1]].tolist() for road in part.roads]
+        tips = {tuple(tip) for link in links for tip in link} & part.junctions.keys()
+        links += [[tip, one.road.line[0]] for tip in tips for one in part.junctions[tip]]
+        self._known, self._links = part.known, [*self._links, np.reshape(links, (-1, 2, 2))]
+
+    def __str__(self) -> str:
+        links, scene = np.concatenate(self._links), self.scene
+        extent = f"{self.length / 1000:,.2f} km" if scene.crs else f"{self.length:,.0f} px"
+        if not scene.crs and scene.source_m:
+            extent += f" ({self.length * scene.source_m / 1000:,.2f} km)"
+        if self._known is None:
+            networks = f", in {counted(_networks(links), 'network')}" if self.count else ""
+            return f"{counted(self.count, 'road')}, {extent}{networks}"
+        before = to_segments(lines_of(self._known))[0]
+        after = counted(_networks(np.concatenate([before, links])), "separate network")
+        new = counted(self.count, "new road")
+        return f"{new}, {extent}; with the known roads, {after} ({_networks(before):,} before)"
+
+
+def _networks(links: Segments) -> int:
+    nodes, numbers = np.unique(links[..., 0] + 1j * links[..., 1], return_inverse=True)
+    graph = coo_array((np.ones(len(links)), numbers.reshape(-1, 2).T), (len(nodes), len(nodes)))
+    return int(connected_components(graph, directed=False)[0])
 
 
 @dataclass(frozen=True)
@@ -143,10 +167,6 @@ class RoadMap:
     check: MapCheck | None = None  # of the model on the known map
 
     @property
-    def scene_roads(self) -> Lines:
-        return lines_of(self.prediction.roads)
-
-    @property
     def confidence(self) -> list[float]:
         return [road.confidence for road in self.prediction.roads]
 
@@ -158,17 +178,16 @@ class RoadMap:
     def caption(self) -> str | None:
         """The paper's caption, or None for the roads of an image that is larger than a tile."""
         left, top, right, bottom = self.box or (0, 0, self.scene.width, self.scene.height)
-        if (
-            max(right - left, bottom - top) > self.scene.tile.size_px
-            and not self.prediction.unlocated
-        ):
+        is_large = max(right - left, bottom - top) > self.scene.tile.size_px
+        if is_large and not self.prediction.unlocated:
             return None
-        return write_caption(replace(self.prediction, roads=self._in_box(self.prediction.roads)))
+        roads = [road.along(road.line - (left, top)) for road in self.prediction.roads]
+        return write_caption(replace(self.prediction, roads=roads))
 
     @cached_property
     def roads(self) -> Lines:
         """The roads in the pixels of the image as it was given."""
-        lines = self.scene.to_source(self.scene_roads)
+        lines = self.scene.to_source(lines_of(self.prediction.roads))
         return [line.round(PIXEL_DECIMALS) for line in lines]
 
     @cached_property
@@ -186,7 +205,7 @@ class RoadMap:
 
     def overlay(self, colour_by: str | None = None) -> Image.Image:
         """Return the roads over the imagery: in orange or by an attribute, known ones in blue."""
-        return self._picture(colour_by).finished()
+        return self._picture(colour_by or "").finished()
 
     def save(self, path: str | Path, *, merged: bool = False) -> None:
         """Write the roads or their overlay, by the suffix. `merged` adds the known roads."""
@@ -194,7 +213,7 @@ class RoadMap:
         if self.prediction.unlocated:
             raise UserError(NOTHING_DRAWN)
         if format_of(path).is_picture:
-            self._picture(None).save(path)
+            self._picture("").save(path)
         else:
             write_roads(path, [self._part], merged=merged, files=self.files)
 
@@ -216,16 +235,11 @@ class RoadMap:
         roads = self.prediction.roads
         return SceneRoads(self.scene, roads, self.known, self.junctions, self.unseen)
 
-    def _in_box(self, roads: Roads) -> Roads:
-        return [road.along(road.line - self.box[:2]) for road in roads] if self.box else roads
-
-    def _picture(self, attribute: str | None) -> Overlay:
-        values = {row[attribute] for row in self.attributes if attribute and attribute in row}
+    def _picture(self, attribute: str) -> Overlay:
+        values = {row[attribute] for row in self.attributes if attribute in row}
         if attribute and self.attributes and not values:
             raise UserError(f"no road has a value of {attribute!r} to be coloured by.")
         scene = self.scene.crop(*self.box) if self.box else self.scene
-        picture = Overlay(
-            scene, self.known and self._in_box(self.known), attribute, sorted(values, key=str)
-        )
-        picture.draw(self._in_box(self.prediction.roads), self._in_box(list(self.unseen)))
+        picture = Overlay(scene, attribute, sorted(values, key=str), None)
+        picture.add(self._part)
         return picture

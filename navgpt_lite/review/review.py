@@ -21,7 +21,7 @@ from navgpt_lite.files import replacing
 from navgpt_lite.imagery.pairing import find_images, is_url
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.mapping import workers
-from navgpt_lite.mapping.job import REVIEW_SUFFIX, Job, check_names
+from navgpt_lite.mapping.batch import REVIEW_SUFFIX, Job, check_names
 from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.mapping.region import MapOptions, Region
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, MapCheck, RoadMap

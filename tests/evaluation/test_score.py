@@ -16,7 +16,7 @@ from rasterio.crs import CRS
 from navgpt_lite.cli import main
 from navgpt_lite.imagery.crs import reproject
 from navgpt_lite.imagery.scene import open_scene
-from navgpt_lite.mapping.known_map import KnownMap
+from navgpt_lite.mapping.region import KnownMap
 from navgpt_lite.roads.conflation import KnownLines, conflate
 from navgpt_lite.roads.types import Road, TileSpec
 from navgpt_lite.vectors.export import SceneRoads

@@ -143,6 +143,14 @@ def test_a_mistake_about_the_known_map_changes_no_file(predict, tmp_path, argv, 
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_merged_map_is_refused_for_images_that_are_mapped_apart(predict):
+    write_geotiff("east.tif", PIXELS, left=300)
+    write_features("map.geojson", [in_lonlat(MAIN)])
+    argv = "town.tif east.tif --known map.geojson --out new --merged all.gpkg"
+    status, _, err = predict(*argv.split())
+    assert status == 1 and "one image or mosaic" in err and not Path("new").exists()
+
+
 def test_python_finds_and_merges_the_same(tmp_path):
     write_features(tmp_path / "map.geojson", [MAIN, GONE])
     found = map_roads(Tracer(), PIXELS, known=tmp_path / "map.geojson")

@@ -103,7 +103,7 @@ def test_a_folder_can_be_mapped_into_itself_twice(predict, tmp_path):
 def test_a_presence_model_gives_a_caption_and_explains_the_missing_file(predict, tmp_path):
     assert predict("scene.png", task="presence")[:2] == (0, "Found a road\n")
     status, out, err = predict("tile.png", "--out", "roads.geojson", task="presence")
-    assert (status, out) == (1, "Found a road\n") and "model.task=coords" in err
+    assert (status, out) == (1, "") and "model.task=coords" in err
     assert not (tmp_path / "roads.geojson").exists()
 
 

@@ -23,7 +23,8 @@ from predicting import ground_lines_in, in_lonlat, write_features, write_geotiff
 from navgpt_lite import map_roads
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.scene import open_scene
-from navgpt_lite.mapping.known_map import KnownMap, Summary
+from navgpt_lite.mapping.region import KnownMap
+from navgpt_lite.mapping.road_map import Summary
 from navgpt_lite.roads.conflation import KnownLines, conflate
 from navgpt_lite.roads.geometry import length, split_at_junctions, vertices
 from navgpt_lite.roads.types import Road, lines_of

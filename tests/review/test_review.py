@@ -21,7 +21,7 @@ from navgpt_lite import load_model
 from navgpt_lite.cli import main
 from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.mapping.job import plan
+from navgpt_lite.mapping.batch import plan
 from navgpt_lite.roads.geometry import crossings, degrees, length, split_at_junctions, to_segments
 from navgpt_lite.roads.types import Road, lines_of
 
