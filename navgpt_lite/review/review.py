@@ -6,15 +6,14 @@ Beside the output is a folder, OUT.review, with the decisions and with labels fo
 import asyncio
 import hashlib
 import os
-import threading
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack
 from functools import partial
-from itertools import count, repeat
+from itertools import count
 from pathlib import Path
-from typing import Self
 
 import shapely
+from filelock import FileLock, Timeout
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
@@ -22,11 +21,11 @@ from navgpt_lite.imagery.pairing import find_images, is_url
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.mapping import workers
 from navgpt_lite.mapping.batch import REVIEW_SUFFIX, Job, check_names
+from navgpt_lite.mapping.check import SceneLabels
 from navgpt_lite.mapping.mapper import Mapper
 from navgpt_lite.mapping.region import MapOptions, Region
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, MapCheck, RoadMap
-from navgpt_lite.review.district import District
-from navgpt_lite.review.store import Change, Proposal, Store
+from navgpt_lite.review.district import District, Store
 from navgpt_lite.roads.geometry import to_shapely
 from navgpt_lite.roads.types import Prediction, Predictor, Roads, lines_of
 from navgpt_lite.terminal import command_line, counted, log
@@ -43,12 +42,13 @@ NOT_OURS = (
 SAME_PLACE_DEGREES = 5e-6  # about half a metre
 
 
-class Review:
-    """A context manager, which locks the folder and writes the files on leaving."""
+class Review(ExitStack):
+    """Until it is closed, it locks the folder. Then it writes the files once more."""
 
     def __init__(
         self, images: list[str], out: Path, merged: Path | None, options: MapOptions
     ) -> None:
+        super().__init__()
         self.out, self.merged, self._options = out, merged, options
         self._images, self._job = images, Job(find_images(images), out, merged)
         # Outputs whose names differ only in their format are one review.
@@ -57,21 +57,17 @@ class Review:
         self.districts: list[District] = []
         self.fault = self.status = ""  # for the page to show
         self.tracing = asyncio.Lock()  # the model traces for one click at a time
-        self.stopping, self._learning, self._writing = threading.Event(), False, threading.Lock()
-        self._written: object = None
+        self.is_stopping = self._is_learning = False
+        self._written_version = -1
         check_names(self._job, options.known)
         for path in self._job.outputs:
             if format_of(path) and path.exists() and not self.folder.exists():
                 raise UserError(NOT_OURS.format(path))
+        try:
+            self.enter_context(FileLock(self.folder / "lock", blocking=False))
+        except Timeout:
+            raise UserError(f"{self.folder} is being reviewed already. Use that page.") from None
         self.store = Store(self.folder / DECISIONS)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: object, *_: object) -> None:
-        with closing(self.store):
-            if self.districts and not error:
-                self.write()
 
     def propose(self, model: Predictor) -> None:
         """Check the model and map each scene as `predict` does, unless an earlier run has."""
@@ -99,55 +95,48 @@ class Review:
             if check := region.check(self.out.with_name(ADAPTER)):
                 self.store.put("shift_m", check.shift_m)
                 self._note(check)
-        self.districts = list(map(District, region.mappers, repeat(self.store), drawn_with))
-        for district in self.districts:
-            if (key := district.key) not in self.store.rows:
-                if (found := district.mapper.roads().prediction).unlocated:
+        for mapper, key in zip(region.mappers, drawn_with, strict=True):
+            self.districts.append(district := District(mapper, self.store, key))
+            if key not in self.store.rows:
+                if (found := mapper.roads().prediction).unlocated:
                     raise UserError(NOTHING_DRAWN)
-                proposals = [Proposal(**vars(road)) for road in found.roads]
-                self.store.propose(Change(key, [], proposals), drawn_with[key])
+                district.propose(found.roads, drawn_with=drawn_with[key])
         self.write()
+        self.callback(self.write)
 
     async def learn(self) -> None:
         """Adapt the model to the decisions so far, and replace the undecided proposals."""
-        if self._learning:
+        if self._is_learning:
             raise UserError("It is learning already. Press L again when that is done.")
-        self._learning, self.status = True, "Learning from your decisions. You can go on."
+        self._is_learning, self.status = True, "Learning from your decisions. You can go on."
         try:
             check, drawn = await asyncio.to_thread(self._adapt_and_draw)
             for district, mapper in zip(self.districts, self._region.mappers, strict=True):
                 district.mapper = mapper
-                self.store.propose(district.propose_again(drawn[mapper]))
+                district.propose_again(drawn[mapper])
             self._note(check)
         except Exception as error:
             self.status = f"Learning stopped. {error}"
             raise
         finally:
-            self._learning = False
+            self._is_learning = False
 
-    def write(self) -> bool:
-        """Write the files if they are out of date, and say so. Deciding may go on meanwhile."""
-        with self._writing:
-            if self._written == ((version := self.store.version), self._times()):
-                return False
-            parts = [district.accepted() for district in self.districts]
-            for path in self._job.outputs:
-                self._write_output(path, parts)
-            write_roads(self.folder / LABELS, map(District.on_imagery, self.districts))
-            area = shapely.union_all(list(map(_exported_area, self.districts))).buffer(0)
-            with replacing(self.folder / AREA) as draft:
-                draft.write_text(shapely.to_geojson(area))
-            self._written = version, self._times()
-            return True
-
-    async def write_in_background(self) -> None:
-        try:
-            if await asyncio.to_thread(self.write):
-                self.fault = ""
-        except Exception as error:  # whatever it is, the page must not look as if all is well
-            if self.fault != (fault := f"Your decisions are saved, but not yet written: {error}"):
-                self.fault = fault
-                log.warning(fault)
+    def write(self) -> None:
+        """Write the files if they are out of date. Deciding may go on in another thread."""
+        version, outputs = self.store.version, self._job.outputs
+        if version == self._written_version and all(map(Path.exists, outputs)):
+            return
+        parts, labels, areas = [district.accepted() for district in self.districts], [], []
+        for path in outputs:
+            self._write_output(path, parts)
+        for district in self.districts:
+            scene, area = district.scene.shifted((0, 0)), district.finished_area()  # on the imagery
+            labels.append(SceneRoads(scene, district.labels()))
+            areas.append(area and shapely.transform(area, partial(from_scene, scene)))
+        write_roads(self.folder / LABELS, labels)
+        with replacing(self.folder / AREA) as draft:
+            draft.write_text(shapely.to_geojson(shapely.union_all(areas).buffer(0)))
+        self._written_version = version
 
     def summary(self, model: str) -> str:
         """Say what was saved, what is left, and how to train on it."""
@@ -168,14 +157,18 @@ class Review:
         from navgpt_lite.mapping.adaptation import adapt  # imports torch
 
         def report(task: str, share: float) -> None:
-            if self.stopping.is_set():
+            if self.is_stopping:
                 raise UserError("The review was stopped.")
             self.status = f"{task}: {share:.0%}. You can go on."
 
         # An adapter has trained on roads that are now hidden, so each Learn starts afresh.
         if (model := self._given_model).recipe.head != "pointer":
             raise UserError("Only the pointer head learns here. Ctrl-C says how to train others.")
-        labels, name = [one.labels() for one in self.districts], self.out.with_name(ADAPTER)
+        labels, name = [], self.out.with_name(ADAPTER)
+        for one in self.districts:  # with no known map, only finished ground tells of its roads
+            lines, rejected = lines_of(one.labels()), lines_of(one.having("rejected"))
+            area = None if one.known.lines else one.finished_area()
+            labels.append(SceneLabels(one.scene, lines, rejected, area))
         folder, recall = adapt(model, labels, name, partial(report, "Learning"))
         self._region.remap(model := workers.open_model(folder))
         drawn = {}
@@ -219,22 +212,19 @@ class Review:
         train += [f"output={output}", "train.max_minutes=1"]
         return [f"  {command_line(*words)}" for words in ([*build, "--complete"], train)]
 
-    def _times(self) -> list[object]:
-        return [path.exists() and path.stat().st_mtime_ns for path in self._job.outputs]
-
     def _write_output(self, path: Path, parts: list[SceneRoads]) -> None:
         """Replace only a file that this review wrote, which it knows by its digest."""
         name, copy = f"digest of {os.path.relpath(path, self.folder)}", self.folder / path.name
         # An empty digest, left by format 1 or by a kill while writing, leaves it to the seal.
-        is_old = self.store.get("from format 1") and path == self.folder.with_suffix("")
-        saved = self.store.get(name, "" if is_old else None)
+        saved = self.store.get(name, "" if path == self.folder.with_suffix("") else None)
         if path.exists() and saved not in ("", _digest(path)):
             raise UserError(NOT_OURS.format(path))
-        if is_old and copy.is_file() and path.is_file() and _digest(copy) == _digest(path):
+        if copy.is_file() and path.is_file() and _digest(copy) == _digest(path):
             path.unlink()  # format 1 kept a copy of a CSV, in place of a seal
         self.store.put(name, "")
         if len(parts) == 1 and format_of(path).is_picture:
-            RoadMap(parts[0].scene, Prediction(parts[0].roads), parts[0].known).save(path)
+            scene, known, unseen = parts[0].scene, parts[0].known, list(parts[0].unseen)
+            RoadMap(scene, Prediction(parts[0].roads), known, unseen=unseen).save(path)
         else:
             files = self._region.known_files
             write_roads(path, parts, merged=path == self.merged, files=files, reviewed=True)
@@ -263,8 +253,3 @@ def _fingerprint(mapper: Mapper) -> str:
 
 def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _exported_area(district: District) -> shapely.Geometry:
-    scene, area = district.scene.shifted((0, 0)), district.finished_area()
-    return area and shapely.transform(area, partial(from_scene, scene))

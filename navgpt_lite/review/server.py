@@ -1,5 +1,6 @@
 """The page's server. It answers only this machine's browser, under an address with a token."""
 
+import asyncio
 import io
 import re
 import secrets
@@ -20,8 +21,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.review.map_view import TILE_PX, ZOOMS
-from navgpt_lite.review.page import Page
+from navgpt_lite.review.page import ZOOMS, Page
 from navgpt_lite.review.review import Review
 
 OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")  # any port, for a tunnel
@@ -29,7 +29,7 @@ OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:\d+)?")  # any port, for a tun
 POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
 WRITE_EVERY_S = 0.5
 BUSY_S = 30  # a server that does not answer for this long makes the page reload
-BACKGROUND = 24
+TILE_PX, BACKGROUND = 256, 24  # Leaflet's tiles, and the grey where there is no imagery
 
 
 def listen(port: int) -> socket.socket:
@@ -45,20 +45,19 @@ def serve(review: Review, listening: socket.socket, token: str) -> None:
     The token is not a cookie, which the browser would also send to other users' local servers.
     """
     site = FastAPI(openapi_url=None)
-    reader = cache(lambda district, zoom: review.districts[district].scene.reduced(2.0**-zoom))
+    reader = cache(lambda scene, zoom: scene.reduced(2.0**-zoom))
 
     @app.get("/imagery/{district}/{zoom}/{x}/{y}")
     def imagery(district: int, zoom: int, x: int, y: int) -> Response:
-        if district not in range(len(review.districts)) or zoom not in ZOOMS:
-            raise HTTPException(404)
-        scene = review.districts[district].scene
-        if not (0 <= min(x, y) <= max(x, y) * TILE_PX < max(scene.width, scene.height) * 2.0**zoom):
+        scene = review.districts[district % len(review.districts)].scene
+        side_px = max(scene.width, scene.height) * 2.0**zoom if zoom in ZOOMS else 0
+        if not 0 <= min(x, y) <= max(x, y) * TILE_PX < side_px:
             raise HTTPException(404)
         box = x * TILE_PX, y * TILE_PX, (x + 1) * TILE_PX, (y + 1) * TILE_PX
         try:
-            pixels, valid_mask = reader(district, zoom)(box, [])
+            pixels, valid_mask = reader(scene, zoom)(box, [])
         except UserError as error:  # a service has stopped answering
-            review.fault = str(error)
+            review.status = str(error)
             raise HTTPException(502) from None
         picture = io.BytesIO()
         shown = np.where(valid_mask[..., None], pixels, BACKGROUND)
@@ -69,8 +68,15 @@ def serve(review: Review, listening: socket.socket, token: str) -> None:
     def page(district: int = 0) -> None:
         Page(review, district % len(review.districts))
 
-    app.timer(WRITE_EVERY_S, review.write_in_background)
-    app.on_shutdown(review.stopping.set)
+    async def write() -> None:
+        try:
+            await asyncio.to_thread(review.write)
+            review.fault = ""
+        except Exception as error:  # whatever it is, the page must not look as if all is well
+            review.fault = f"Your decisions are saved, but not yet written: {error}"
+
+    app.timer(WRITE_EVERY_S, write)
+    app.on_shutdown(lambda: setattr(review, "is_stopping", True))
     ui.run_with(site, mount_path=f"/{token}", reconnect_timeout=BUSY_S, show_welcome_message=False)
     guarded = partial(_guarded, site, token)
     config = uvicorn.Config(

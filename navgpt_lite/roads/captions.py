@@ -11,7 +11,7 @@ import re
 import numpy as np
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.roads.types import Prediction, Road, Sample
+from navgpt_lite.roads.types import Road, Sample
 
 ROAD_FOUND = "Found a road"
 NO_ROADS = "No roads found"
@@ -26,7 +26,7 @@ _CAPTION = re.compile(
 )
 
 
-def write_caption(answer: Sample | Prediction) -> str:
+def write_caption(answer: Sample) -> str:
     """Return the caption of the roads in their given order. See `geometry.canonical`."""
     if not answer.roads:
         return ROAD_FOUND if answer.unlocated else NO_ROADS

@@ -108,8 +108,8 @@ def lines_of(roads: Iterable[Road]) -> Lines:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    roads: Roads  # in the tile's pixels
-    unlocated: bool = False  # there is a road, and the label does not say where
+    roads: Roads  # in the image's pixels
+    unlocated: bool = False  # there is a road, and the label or the model does not say where
 
     @property
     def has_road(self) -> bool:
@@ -117,9 +117,7 @@ class Sample:
 
 
 @dataclass(frozen=True, eq=False)
-class Prediction:
-    roads: Roads  # in the image's pixels
-    unlocated: bool = False  # there is a road, and the model does not say where
+class Prediction(Sample):
     complete: bool = True  # False: the token budget ran out before the model had finished
     seen: Roads | None = None  # the known lines; their confidence is how clearly each one shows
 

@@ -3,6 +3,7 @@
 import asyncio
 import shlex
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -43,16 +44,18 @@ def at(district, *place):
 
 def decide(review, verdict, *places):
     district = review.districts[0]
-    return review.store.apply(district.decide([at(district, *one) for one in places], verdict))
+    review.store.apply(district.decide([at(district, *one) for one in places], verdict))
 
 
 def draw(review, *points):
-    return review.store.apply(review.districts[0].draw(*lines(points))).subject
+    review.store.apply(change := review.districts[0].draw(*lines(points)))
+    return change.subject
 
 
 def drag(review, road, end, place):
     vertex = int(np.hypot(*(road.line - end).T).argmin())
-    return review.store.apply(review.districts[0].move_vertex(road, vertex, place)).subject[0]
+    review.store.apply(change := review.districts[0].move_vertex(road, vertex, place))
+    return change.subject[0]
 
 
 def flagged(district):
@@ -203,7 +206,7 @@ def test_the_file_agrees_with_the_decisions_after_a_kill_or_a_move():
     assert len(features("new.geojson")) == 1
     with pytest.raises(KeyError), reviewing() as (review, _):
         review.store.undo()
-        review.write = {}.popitem  # as a kill would, before the next write
+        review._write_output = lambda *_: {}.popitem()  # as a kill would, before the next write
     with reviewing():
         assert not features("new.geojson")
 
@@ -221,13 +224,35 @@ def test_a_finished_review_is_written_merged_and_in_another_format():
     assert nx.is_connected(graph) and len(graph) == 4
 
 
+def test_a_known_road_that_the_model_does_not_see_is_merged_as_unseen_after_a_restart_too():
+    class Checking(Forgetful):
+        def _draw(self, image, prompt):
+            seen = [Road(line, float(line[:, 1].min() > 100)) for line in prompt.known]
+            return replace(super()._draw(image, prompt), seen=seen)
+
+    write_features("png/known.geojson", lines(MAIN, [(200, 30), (350, 30)]))
+    for _ in range(2):
+        with reviewing(known="png", merged="all.geojson", model=Checking):
+            statuses = [one["properties"]["status"] for one in features("all.geojson")]
+        assert statuses == ["known", "unseen"]
+        Path("all.geojson").unlink()
+
+
+def test_undoing_a_junction_after_new_proposals_doubles_no_road():
+    with reviewing(known="png") as (review, district):
+        draw(review, (50, 100), (150, 100))
+        district.propose_again(list(map(Road, [NORTH, SOUTH, LANE])))
+        review.store.undo()
+        assert len(district.row_ids) == 3
+
+
 def test_new_proposals_leave_what_was_decided_or_edited():
     with reviewing(known="png") as (review, district):
         decide(review, "rejected", ON_LANE)
         decide(review, "accepted", ON_NORTH)
         review.store.apply(district.label([at(district, 200, 300)], "highway", "track"))
         kept, side = list(district.row_ids), np.array([(20, 90), (98, 90.0)])
-        review.store.propose(district.propose_again(list(map(Road, [NORTH, SOUTH, LANE, side]))))
+        district.propose_again(list(map(Road, [NORTH, SOUTH, LANE, side])))
         assert list(district.row_ids)[:-1] == kept and not district.flags()
         decide(review, "accepted", (50, 90))
         assert max(degrees(lines_of(district.having("accepted"))).values()) == 3
