@@ -76,7 +76,7 @@ class Pupil(Forgetful):
             on_step(0.5)
             time.sleep(0.05)
         (one,), folder = labels, output.with_name("learned")
-        assert (len(one.lines), len(one.rejected)) == (2, 1)
+        assert (len(one.lines), len(one.rejected)) == (3, 1)  # the known road is split in two
         folder.mkdir()
         return folder, 0.9
 
