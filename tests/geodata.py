@@ -13,7 +13,7 @@ from affine import Affine
 from PIL import Image, ImageDraw
 
 from navgpt_lite.dataset.storage import open_dataset
-from navgpt_lite.imagery.crs import LONLAT, apply, reproject
+from navgpt_lite.imagery.crs import LONLAT, apply, reproject, unwrap
 from navgpt_lite.imagery.raster import gdal_reading
 from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.conflation import KnownLines
@@ -105,7 +105,7 @@ class Plane:
         self.crs, self.name, self.source_size = LONLAT if lonlat else None, name, size
 
     def to_map(self, points, crs):
-        return reproject((points / 1e6).round(12), LONLAT, crs)
+        return unwrap(reproject((points / 1e6).round(12), LONLAT, crs), crs, 0)
 
     def outline(self, crs):
         return shapely.box(15, 47, 15.01, 47.01)

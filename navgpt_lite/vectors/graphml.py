@@ -1,10 +1,10 @@
 """Road graphs with osmnx's conventions: `x` and `y`, `length`, `highway` and a WKT `geometry`."""
 
 import re
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count, starmap
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.sax.saxutils import quoteattr
@@ -12,24 +12,25 @@ from xml.sax.saxutils import quoteattr
 import networkx as nx
 import numpy as np
 import shapely
+from more_itertools import chunked
 from rasterio.crs import CRS
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT
 from navgpt_lite.roads.conflation import level_of
-from navgpt_lite.roads.geometry import ends, length, to_segments
+from navgpt_lite.roads.geometry import ends, to_segments
 from navgpt_lite.roads.topology import split_at
 from navgpt_lite.roads.types import Line, Point
-from navgpt_lite.vectors.export import Export, SceneRoads, Spool
-from navgpt_lite.vectors.layers import Feature, FeatureRoad, VectorLayer
-from navgpt_lite.vectors.schemas import direction
+from navgpt_lite.vectors.export import BATCH_FEATURES, Export, SceneRoads, Spool
+from navgpt_lite.vectors.layers import Feature, FeatureRoad, VectorLayer, node_files, to_roads
+from navgpt_lite.vectors.schemas import UNCLASSIFIED, direction
 
-UNCLASSIFIED = "road"  # OpenStreetMap's `highway` for a road of unknown class
 SHARED_NAMES = ("length", "travel_time")  # between the parts of an edge that is split
 # osmnx fails on a column with one of these names, unless it holds numbers.
 NUMBER_NAMES = (*SHARED_NAMES, "osmid", "speed_kph", "grade", "grade_abs", "bearing")
 NUMBER = re.compile(r"-?\d+(\.\d*)?(e-?\d+)?")
 NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+NOT_ROADS = "feature(s) that are not roads"
 BOTH = [False, True]  # the two ways along a road, by whether they are reversed
 
 Values = dict[str, Any]
@@ -85,7 +86,7 @@ class _Graph:
         self.about = {"simplified": True} | ({"crs": "epsg:4326"} if export.crs else {})
         self._export, self._named = export, dict[Point, tuple[str, Values]]()
         new = (_Road(one.line, dict.fromkeys(BOTH, export.new_values(one))) for one in export.new)
-        roads = Spool(chain(new, starmap(self._known, export.known_roads())))
+        roads = Spool(chain(new, map(self._known, _known_roads(export))))
         self._degrees = Counter[Point]()
         self._edges = Spool(self._split(roads, _junctions(roads) if export.merged else ()))
         taken = {name: point for point, (name, _) in self._named.items()}
@@ -102,19 +103,17 @@ class _Graph:
     def edges(self) -> Iterator[tuple[str | int, str | int, Values]]:
         return ((self._ids[start], self._ids[stop], values) for start, stop, values in self._edges)
 
-    def _known(self, road: FeatureRoad, line: Line) -> _Road:
-        feature, way = road.feature, direction(road.attributes)
+    def _known(self, road: FeatureRoad) -> _Road:
+        feature, way, export = road.feature, direction(road.attributes), self._export
         values = {**road.attributes, **feature.plain_values()}
         values = {k: v for k, v in values.items() if k != "maxspeed" or k in road.attributes}
         sides = dict.fromkeys([way < 0] if way else BOTH, values)
         if is_edge := isinstance(feature, Edge):
-            self._named.update(zip(ends(line), feature.nodes, strict=True))
+            self._named.update(zip(ends(road.line), feature.nodes, strict=True))
             if feature.opposite:
                 sides = {False: values, True: values | feature.opposite}
-        share = length(road.whole[road.span]) / shapely.length(feature.geometry)
-        sides = {back: self._export.known_values(own, [road]) for back, own in sides.items()}
-        whole = self._export.length(shapely.LineString(line)) / share
-        return _Road(line, sides, whole, level_of(road), is_edge)
+        sides = {back: export.known_values(road.layer, feature, own) for back, own in sides.items()}
+        return _Road(road.line, sides, export.length(feature.geometry), level_of(road), is_edge)
 
     def _split(self, roads: Iterable[_Road], nodes: Container[Point]) -> Iterator[tuple[Any, ...]]:
         seen, numbers = set[int](), count(-1, -1)
@@ -134,6 +133,25 @@ class _Graph:
                     yield *ends(way), values | {"geometry": shapely.LineString(way).wkt}
 
 
+def _known_roads(export: Export) -> Iterable[FeatureRoad]:
+    """Return the roads among the merged features. Only those near the imagery are noded yet."""
+
+    def of_layer(layer: VectorLayer) -> Iterator[FeatureRoad]:
+        failing = layer.failing(layer.features()) if layer in export.layers else ()
+        # A polygon is a loop or not by the lines around it, so most formats are taken whole.
+        for some in chunked(export.features_of(layer), BATCH_FEATURES if layer.is_noded else None):
+            own = [one for one in to_roads(layer, some, failing, quiet=True) if one.kind == "road"]
+            export.lost[NOT_ROADS] += len(some) - len({road.feature for road in own})
+            yield from own
+
+    roads = chain.from_iterable(map(of_layer, export.held))
+    if all(layer.is_noded for layer in export.layers):
+        return roads
+    whole = list(roads)
+    is_near = all(road.feature.key in export.held[road.layer] for road in whole)
+    return whole if is_near else node_files(whole, export.in_degrees)[0]
+
+
 def _junctions(roads: Iterable[_Road]) -> set[Point]:
     """Return the roads' ends, and the vertices that more than two different segments share."""
     tips = {end for road in roads for end in ends(road.line)}
@@ -146,11 +164,10 @@ def _edge_values(road: _Road, back: bool, size: float, number: int) -> Values:
     """Return osmnx's attributes and the road's own, for a part of it that is `size` long."""
     way_id = str(road.sides[back].get("osm_id"))
     values: Values = {"osmid": int(way_id) if way_id.isdecimal() else number, "reversed": back}
-    share = size / road.length if road.length else 1
     for name, value in road.sides[back].items():
         is_number = NUMBER.fullmatch(str(value)) or (name == "osmid" and str(value)[0] == "[")
-        if name in SHARED_NAMES and is_number and abs(share - 1) > 1e-9:
-            value = float(value) * share
+        if name in SHARED_NAMES and is_number and size < road.length:
+            value = float(value) * size / road.length
         is_taken = name in ("id", "key", "length", "reversed") and not road.is_edge
         values[name + "_" * (is_taken or (name in NUMBER_NAMES and not is_number))] = value
     return {"length": size, "highway": UNCLASSIFIED} | values | {"oneway": len(road.sides) == 1}
@@ -165,35 +182,29 @@ def as_graph(part: SceneRoads) -> nx.MultiDiGraph:
 
 
 def write_graphml(path: Path, export: Export) -> None:
-    """All values are written as text, or osmnx would fail."""
-    graph = _Graph(export)
-    about = graph.about | {"created_with": export.generator}
-    names: dict[str, Iterable[str]] = {
-        "graph": about,
-        "node": dict.fromkeys(name for _, values in graph.nodes() for name in values),
-        "edge": dict.fromkeys(name for *_, values in graph.edges() for name in values),
-    }
-    keys = {kind: {name: f"{kind[0]}{n}" for n, name in enumerate(names[kind])} for kind in names}
+    """Stream the graph, which networkx would hold in memory. osmnx needs every value as text."""
+    graph, keys = _Graph(export), defaultdict[tuple[str, str], int](count().__next__)
 
-    def data(kind: str, values: Mapping[str, Any]) -> str:
-        texts = {keys[kind][name]: _quoted(value)[1:-1] for name, value in values.items()}
-        return "".join(f'<data key="{key}">{text}</data>' for key, text in texts.items())
+    def data(kind: str, values: Values) -> str:
+        texts = {keys[kind, name]: _quoted(value)[1:-1] for name, value in values.items()}
+        return "".join(f'<data key="d{key}">{text}</data>' for key, text in texts.items())
+
+    def body() -> Iterator[str]:
+        about = data("graph", graph.about | {"created_with": export.generator})
+        yield f'<graph edgedefault="directed">{about}\n'
+        for name, values in graph.nodes():
+            yield f"<node id={_quoted(name)}>{data('node', values)}</node>\n"
+        for a, b, values in graph.edges():
+            yield f"<edge source={_quoted(a)} target={_quoted(b)}>{data('edge', values)}</edge>\n"
 
     with path.open("w", encoding="utf-8") as file:
+        lines = Spool(body())  # the keys that it uses must come before it
         file.write('<?xml version="1.0" encoding="UTF-8"?>\n')
         file.write('<graphml xmlns="http://graphml.graphdrawing.org/xmlns">\n')
-        file.writelines(
-            f'<key id="{key}" for="{kind}" attr.name={_quoted(name)} attr.type="string"/>\n'
-            for kind in keys
-            for name, key in keys[kind].items()
-        )
-        file.write(f'<graph edgedefault="directed">{data("graph", about)}\n')
-        for number, values in graph.nodes():
-            file.write(f"<node id={_quoted(number)}>{data('node', values)}</node>\n")
-        for start, stop, values in graph.edges():
-            tips = f"source={_quoted(start)} target={_quoted(stop)}"
-            file.write(f"<edge {tips}>{data('edge', values)}</edge>\n")
-        file.write("</graph>\n</graphml>\n")
+        for (kind, name), key in keys.items():
+            about = f'id="d{key}" for="{kind}" attr.name={_quoted(name)}'
+            file.write(f'<key {about} attr.type="string"/>\n')
+        file.writelines(chain(lines, ["</graph>\n</graphml>\n"]))
 
 
 def _quoted(value: object) -> str:

@@ -1,44 +1,48 @@
-"""A file's features as they are stored, and the roads that they make."""
+"""A file's features as they are stored, and the noded roads that they make."""
 
 import json
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyogrio
 import shapely
+from more_itertools import map_reduce
 from numpy.typing import NDArray
-from pyogrio.errors import DataLayerError
-from pyogrio.raw import read
 from rasterio.crs import CRS
 from scipy.spatial import KDTree
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.crs import LONLAT, reproject, reproject_box, unwrap
-from navgpt_lite.roads.conflation import SURFACE
-from navgpt_lite.roads.geometry import (
-    Box,
-    Indices,
-    Points,
-    crossings,
-    distances,
-    from_shapely,
-    sizes,
-    to_segments,
-    transformed,
-)
+from navgpt_lite.imagery.crs import LONLAT, on_earth, reproject, unwrap
+from navgpt_lite.roads import geometry
+from navgpt_lite.roads.conflation import SURFACE, level_of
+from navgpt_lite.roads.geometry import Box, Indices, Points
 from navgpt_lite.roads.topology import insert_vertices
 from navgpt_lite.roads.types import Line, Lines, Road, Roads, Value, lines_of
 from navgpt_lite.terminal import log
 from navgpt_lite.vectors.schemas import Kind, Stretch, describe
 from navgpt_lite.vectors.signature import AREA_MARK
 
+BROKEN, POINT, LINE, POLYGON = -1, 0, 1, 2  # shapely's dimensions
+SKIPPED = {
+    BROKEN: "with a null or broken geometry",
+    POINT: "that are points",
+    LINE: "of no length",
+    POLYGON: "that are polygons",
+}
 SAME_VERTEX_SHARE = 0.002  # of a line: a stretch that ends this near a vertex ends there
+# An end this near a road is on it. Both are about 20 cm, above the rounding of six decimals.
+TOLERANCE_DEGREES, TOLERANCE_UNITS = 2e-6, 0.2
+MAX_STEP_DEGREES = 0.1  # 11 km: far above a road's usual step in degrees, far below a pixel
+LOOSE_RATIO = 4  # loose crossings for each joined one, beyond which they are not overpasses
+MANY_CROSSINGS = 5  # fewer may all be one interchange
+PARALLEL_SINE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,15 +53,10 @@ class Feature:
     members: Mapping[str, Any] = field(default_factory=dict)  # GeoJSON's others, such as `id`
 
     def plain_values(self) -> dict[str, Value]:
-        """Return its values as numbers and text, without those that are null or blank."""
-        pairs = ((name, _plain(value)) for name, value in self.values.items())
-        return {name: value for name, value in pairs if value is not None}
-
-
-def _plain(value: Any) -> Value | None:
-    if isinstance(value, int | float):
-        return value if abs(value) < math.inf else None
-    return text if value is not None and (text := as_text(value)).strip() else None
+        """Return its values as numbers and text, without those that are null, NaN or blank."""
+        stated = {k: v for k, v in self.values.items() if v is not None and v == v}
+        plain = {k: v if isinstance(v, int | float) else as_text(v) for k, v in stated.items()}
+        return {name: value for name, value in plain.items() if str(value).strip()}
 
 
 def as_text(value: Any) -> str:
@@ -77,8 +76,7 @@ class VectorLayer:
     kind: str = "Unknown"  # of its geometries, as GDAL names them
     crs: CRS | None = None
     held: Sequence[Feature] = ()
-    columns: Sequence[str] = ()
-    types: Mapping[str, pa.DataType] = field(default_factory=dict)  # if its format declares them
+    columns: Mapping[str, pa.DataType | None] = field(default_factory=dict)  # and declared types
     other_layers: int = 0  # how many of its file were not chosen
     id_column: str | None = None  # a database's primary key
     generator: str = ""  # what wrote it, if it says
@@ -89,44 +87,42 @@ class VectorLayer:
 
     def open(self) -> None:
         """Finish opening a layer that was chosen."""
-        self.columns = self.columns or [*dict.fromkeys(k for one in self.held for k in one.values)]
+        self.columns = self.columns or {name: None for one in self.held for name in one.values}
 
     def features(self, near: Box | None = None) -> Iterable[Feature]:
         """Return at least the features in a box of longitude and latitude, or else all."""
         return self.held
 
-    def count_others(self) -> int:
-        """Count what the file holds besides `features`."""
-        return 0
+    def unread(self) -> dict[str, int]:
+        """Count what its file holds besides `features`."""
+        return {f"other layer(s) of {self.path.name}": self.other_layers}
 
-    def passing(self, features: Iterable[Feature]) -> Container[int]:
-        """Return the keys of the features that pass the filter."""
-        rows = [
-            {"type": "Feature", "properties": self._filtered_values(one) | {"_key": one.key}}
-            for one in features
-        ]
-        table = json.dumps({"type": "FeatureCollection", "features": rows}).encode()
+    def settle_crs(self, lines: Lines, assumed: CRS | None) -> None:
+        """Take the `assumed` CRS if it has none, or is GeoJSON whose numbers cannot be degrees."""
+        limit = 360 if self.plain_geojson and steps_like_degrees(lines) else 180
+        is_flat = self.plain_geojson and any((abs(line) > limit).any() for line in lines)
+        self.crs = (None if is_flat else on_earth(self.crs)) or assumed
+
+    def failing(self, features: Iterable[Feature]) -> set[int]:
+        """Return the keys of the features that fail the filter."""
+        if not self.where:
+            return set()
+        named = [name for name in self.columns if name.lower() in self.where.lower()]
+        values = ((one.key, one.plain_values()) for one in features)
+        rows = {key: {name: own.get(name) for name in named} for key, own in values}
         try:
-            return set(read(table, where=self.where, DATE_AS_STRING=True)[3][-1] if rows else ())
-        except (ValueError, DataLayerError):
-            raise self._bad_filter() from None
+            return rows.keys() - self._passing(rows) if rows else set()
+        except (ValueError, OSError, pyogrio.errors.DataLayerError):
+            raise UserError(
+                f"{self.path} cannot be filtered by {self.where!r}. Write SQL such as "
+                f"\"highway = 'primary'\" on its fields: {', '.join(self.columns) or 'none'}."
+            ) from None
 
-    def _filtered_values(self, feature: Feature) -> dict[str, Any]:
-        named = (name for name in self.columns if name.lower() in (self.where or "").lower())
-        return {name: _plain(feature.values.get(name)) for name in named}
-
-    def _bad_filter(self) -> UserError:
-        return UserError(
-            f"{self.path} cannot be filtered by {self.where!r}. Write SQL such as "
-            f"\"highway = 'primary'\" on its fields: {', '.join(self.columns) or 'none'}."
-        )
-
-    def _box(self, near: Box | None, bounds: Sequence[float] | None) -> Box | None:
-        """Return `near` in the layer's CRS, or None where a box could miss features around 180°."""
-        if not (near and self.crs):
-            return None
-        wraps = not -180 <= near[0] < near[2] <= 180 or (bounds and bounds[2] > 180)
-        return None if self.crs.is_geographic and wraps else reproject_box(near, LONLAT, self.crs)
+    def _passing(self, rows: Mapping[int, dict[str, Any]]) -> Collection[int]:
+        """GDAL applies the filter, to a copy of the values as GeoJSON."""
+        items = [{"type": "Feature", "properties": own | {"_key": k}} for k, own in rows.items()]
+        table = json.dumps({"type": "FeatureCollection", "features": items}).encode()
+        return pyogrio.raw.read(table, where=self.where, DATE_AS_STRING=True)[3][-1].tolist()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -138,100 +134,10 @@ class FeatureRoad(Road):
     part: int  # which of its feature's parts it is on
     whole: Line  # that part as it was read, with a vertex at each end of a stretch
     span: slice  # of `whole`
-    kind: Kind = "road"
-    schema: str | None = None
+    kind: Kind
+    schema: str | None
     crs: CRS | None = None  # of the map that it is in, which may not be its layer's
     original: Any = None  # if it is placed on a scene: the road that it is, vertex for vertex
-
-
-def flat_parts(shapes: Sequence[shapely.Geometry | None]) -> tuple[NDArray, NDArray[np.intp]]:
-    """Return the single geometries in `shapes`, and the index of the shape of each."""
-    parts, rows = np.array(shapes, object), np.arange(len(shapes))
-    while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
-        parts, owners = shapely.get_parts(parts, return_index=True)
-        rows = rows[owners]
-    return parts, rows
-
-
-def to_lines(path: Path, features: Sequence[Feature], quiet: bool) -> list[tuple[int, int, Line]]:
-    """Return each line and loop after its feature's and part's numbers. Report what is neither."""
-    parts, rows = flat_parts([feature.geometry for feature in features])
-    kinds = np.where(shapely.is_empty(parts), -1, shapely.get_dimensions(parts))
-    broken = sum(feature.geometry is None for feature in features)
-    if not np.isfinite(shapely.get_coordinates(parts)).all():
-        raise UserError(f"{path} holds coordinates that are not numbers. Remove those features.")
-    if not quiet and broken == len(features) > 0:
-        raise UserError(
-            f"none of the {broken:,} features of {path} has a geometry that can be read. It is "
-            "damaged, a plain table, or OpenStreetMap's ways with no nodes. Export it again."
-        )
-    if not quiet and (kinds >= 0).any() and not (kinds == 1).any():
-        raise UserError(
-            f"{path} holds {'polygons' if 2 in kinds else 'points'}, not lines. Give road "
-            "centerlines, or rasterize road polygons and give them as --masks."
-        )
-    is_loop = _loops(parts, kinds, [features[row] for row in rows])
-    parts[is_loop] = shapely.get_exterior_ring(parts[is_loop])
-    is_line = ((kinds == 1) | is_loop) & (shapely.length(parts) > 0)
-    skipped = {
-        "with a null or broken geometry": broken,
-        "of no length": ((kinds == 1) & ~is_line).sum(),
-        "that are points": (kinds == 0).sum(),
-        "that are polygons": ((kinds == 2) & ~is_line).sum(),
-    }
-    for reason, count in skipped.items():
-        if count and not quiet:
-            log.warning(f"Skipped {count:,} feature(s) of {path} {reason}.")
-    if is_loop.any() and not quiet:
-        log.info(f"Read {is_loop.sum():,} polygon(s) of {path} as loops of road.")
-    numbers = (np.arange(len(rows)) - np.searchsorted(rows, rows))[is_line].tolist()
-    return list(zip(rows[is_line].tolist(), numbers, from_shapely(parts[is_line]), strict=True))
-
-
-def _loops(parts: NDArray, kinds: NDArray, features: list[Feature]) -> NDArray[np.bool_]:
-    """Tell closed roads stored as polygons from buildings, squares and a study area."""
-    is_loop = np.zeros(len(parts), bool)
-    if 2 not in kinds:
-        return is_loop
-    lines = shapely.STRtree(parts[kinds == 1])
-    filled = {name for n in np.flatnonzero(kinds == 1) for name in features[n].plain_values()}
-    for index in np.flatnonzero((kinds == 2) & shapely.is_valid(parts)):
-        near = lines.geometries[lines.query(parts[index], "intersects")]
-        values = features[index].plain_values()
-        is_loop[index] = (
-            len(near) > 0
-            and shapely.touches(near, parts[index]).all()  # roads meet it, and none enters
-            and ("highway" in values or set(values) <= filled)
-            and values.get("area") != "yes"
-        )
-    return is_loop
-
-
-def to_roads(layer: VectorLayer, features: Sequence[Feature], quiet: bool) -> Iterator[FeatureRoad]:
-    """Yield the lines of `features`, each as its schema describes it."""
-    has_highways = "highway" in layer.columns
-    for row, part, line in to_lines(layer.path, features, quiet):
-        stretches = list(describe(features[row].plain_values(), has_highways))
-        line, stops = _cut(line, stretches) if len(stretches) > 1 else (line, [len(line) - 1])
-        of = partial(FeatureRoad, layer=layer, feature=features[row], part=part, whole=line)
-        for start, stop, one in zip([0, *stops], stops, stretches, strict=False):
-            if stop > start:
-                span = slice(start, stop + 1)
-                yield of(line[span], 1, one.attributes, span=span, kind=one.kind, schema=one.schema)
-
-
-def _cut(line: Line, stretches: list[Stretch]) -> tuple[Line, list[int]]:
-    """Give a line a vertex where each stretch stops. Return it, and the numbers of those."""
-    scale = math.cos(math.radians(line[0, 1])) if abs(line[0, 1]) <= 90 else 1  # of longitude
-    shares = distances(line * (scale, 1))
-    shares, stops = shares / shares[-1], np.array([one.stop for one in stretches])
-    new = stops[abs(stops[:, None] - shares).min(axis=1) > SAME_VERTEX_SHARE]
-    points = np.column_stack([np.interp(new, shares, axis) for axis in line.T])
-    line, shares = (
-        np.insert(line, np.searchsorted(shares, new), points, 0),
-        np.sort([*shares, *new]),
-    )
-    return line, [*abs(stops[:-1, None] - shares).argmin(axis=1).tolist(), len(line) - 1]
 
 
 @dataclass(frozen=True)
@@ -264,8 +170,8 @@ class RoadFile:
 
     def in_lonlat(self, assumed: CRS | None = None) -> Roads:
         """Return the roads in longitude and latitude, vertex for vertex."""
-        lines = transformed(self.lines, lambda xy: reproject(xy, self.known_crs(assumed), LONLAT))
-        return [road.along(line) for road, line in zip(self.roads, lines, strict=True)]
+        convert = partial(reproject, source=self.known_crs(assumed), target=LONLAT)
+        return list(map(Road.along, self.roads, geometry.transformed(self.lines, convert)))
 
     def unwrap(self, outline: Points) -> Points:
         """Return an outline in the file's CRS in one piece, on the roads' side of 180°."""
@@ -283,17 +189,110 @@ def no_crs(path: Path) -> UserError:
     )
 
 
-# An end this near a road is on it. Both are about 20 cm, above the rounding of six decimals.
-TOLERANCE_DEGREES, TOLERANCE_UNITS = 2e-6, 0.2
-MAX_STEP_DEGREES = 0.1  # 11 km: far above a road's usual step in degrees, far below a pixel
-LOOSE_RATIO = 4  # loose crossings for each joined one, beyond which they are not overpasses
-PARALLEL_SINE = 0.02
-MANY_CROSSINGS = 5  # fewer may all be one interchange
+def flat_parts(shapes: Sequence[shapely.Geometry | None]) -> tuple[NDArray, Indices]:
+    """Return the single geometries in `shapes`, and the index of the shape of each."""
+    parts, rows = np.array(shapes, object), np.arange(len(shapes))
+    while (shapely.get_type_id(parts) >= shapely.GeometryType.MULTIPOINT).any():
+        parts, owners = shapely.get_parts(parts, return_index=True)
+        rows = rows[owners]
+    return parts, rows
+
+
+def to_lines(path: Path, features: Sequence[Feature], quiet: bool) -> list[tuple[int, int, Line]]:
+    """Return each line and loop after its feature's and part's numbers. Report what is neither."""
+    parts, rows = flat_parts([feature.geometry for feature in features])
+    if not np.isfinite(shapely.get_coordinates(parts)).all():
+        raise UserError(f"{path} holds coordinates that are not numbers. Remove those features.")
+    kinds = np.where(shapely.is_empty(parts), np.nan, shapely.get_dimensions(parts))
+    is_loop = _loops(parts, kinds, [features[row] for row in rows])
+    parts[is_loop] = shapely.get_exterior_ring(parts[is_loop])
+    is_line = ((kinds == LINE) | is_loop) & (shapely.length(parts) > 0)
+    if not quiet:
+        broken = [BROKEN for feature in features if feature.geometry is None]
+        _report_skipped(path, [*broken, *kinds[~is_line & (kinds != BROKEN)]], LINE in kinds)
+    numbers = (np.arange(len(rows)) - np.searchsorted(rows, rows))[is_line].tolist()
+    lines = geometry.from_shapely(parts[is_line])
+    return list(zip(rows[is_line].tolist(), numbers, lines, strict=True))
+
+
+def _report_skipped(path: Path, kinds: list[int], has_lines: bool) -> None:
+    if not has_lines and (POINT in kinds or POLYGON in kinds):
+        raise UserError(
+            f"{path} holds {'polygons' if POLYGON in kinds else 'points'}, not lines. Give road "
+            "centerlines, or rasterize road polygons and give them as --masks."
+        )
+    if not has_lines and BROKEN in kinds:
+        raise UserError(
+            f"none of the {len(kinds):,} features of {path} has a geometry that can be read. It is "
+            "damaged, a plain table, or OpenStreetMap's ways with no nodes. Export it again."
+        )
+    for kind, reason in SKIPPED.items():
+        if kind in kinds:
+            log.warning(f"Skipped {kinds.count(kind):,} feature(s) of {path} {reason}.")
+
+
+def _loops(parts: NDArray, kinds: NDArray, features: list[Feature]) -> NDArray[np.bool_]:
+    """Tell closed roads stored as polygons from buildings, squares and a study area."""
+    is_loop = np.zeros(len(parts), bool)
+    if POLYGON not in kinds:
+        return is_loop
+    lines = shapely.STRtree(parts[kinds == LINE])
+    filled = {name for one in compress(features, kinds == LINE) for name in one.plain_values()}
+    for index in np.flatnonzero((kinds == POLYGON) & shapely.is_valid(parts)):
+        near = lines.geometries[lines.query(parts[index], "intersects")]
+        is_met = len(near) > 0 and shapely.touches(near, parts[index]).all()  # and none enters it
+        values = features[index].plain_values()
+        is_like_road = "highway" in values or set(values) <= filled
+        is_loop[index] = is_met and is_like_road and values.get("area") != "yes"
+    return is_loop
+
+
+def to_roads(
+    layer: VectorLayer, features: Sequence[Feature], failing: Container[int], quiet: bool = False
+) -> Iterator[FeatureRoad]:
+    """Yield the lines of `features`, each as its schema describes it."""
+    for row, part, line in to_lines(layer.path, features, quiet):
+        stretches = [Stretch(1, None, "failing", {})]
+        if features[row].key not in failing:
+            stretches = list(describe(features[row].plain_values(), "highway" in layer.columns))
+        line, stops = _cut(line, stretches) if len(stretches) > 1 else (line, [len(line) - 1])
+        of = partial(FeatureRoad, layer=layer, feature=features[row], part=part, whole=line)
+        for start, stop, one in zip([0, *stops], stops, stretches, strict=False):
+            if stop > start:
+                span = slice(start, stop + 1)
+                yield of(line[span], 1, one.attributes, span=span, kind=one.kind, schema=one.schema)
+
+
+def _cut(line: Line, stretches: list[Stretch]) -> tuple[Line, list[int]]:
+    """Give a line a vertex where each stretch stops. Return it, and the numbers of those."""
+    scale = math.cos(math.radians(line[0, 1])) if abs(line[0, 1]) <= 90 else 1  # of longitude
+    along = geometry.distances(line * (scale, 1))
+    shares, stops = along / along[-1], np.array([one.stop for one in stretches])
+    new = stops[abs(stops[:, None] - shares).min(axis=1) > SAME_VERTEX_SHARE]
+    points = np.column_stack([np.interp(new, shares, axis) for axis in line.T])
+    line = np.insert(line, np.searchsorted(shares, new), points, axis=0)
+    nearest = abs(stops[:-1, None] - np.sort([*shares, *new])).argmin(axis=1)
+    return line, [*nearest.tolist(), len(line) - 1]
 
 
 def steps_like_degrees(lines: Lines) -> bool:
-    steps = sizes(to_segments(lines)[0])
+    steps = geometry.sizes(geometry.to_segments(lines)[0])
     return bool(len(steps) and np.quantile(steps, 0.5, method="lower") <= MAX_STEP_DEGREES)
+
+
+def node_files(roads: Iterable[FeatureRoad], in_degrees: bool) -> tuple[list[Any], bool]:
+    """Node each file whose format does not state its junctions, and then the files together."""
+    files = list(map_reduce(roads, lambda road: road.layer.path).values())
+    roads, lines, overpasses = list(chain(*files)), Lines(), False
+    for own in files:
+        found = lines_of(own), True
+        if not own[0].layer.is_noded:
+            found = node(lines_of(own), in_degrees, list(map(level_of, own)))
+        lines, overpasses = lines + found[0], overpasses or found[1]
+    if len(files) > 1:
+        numbers = [number for number, own in enumerate(files) for _ in own]
+        lines, _ = node(lines, in_degrees, list(map(level_of, roads)), numbers)
+    return list(map(Road.along, roads, lines)), overpasses
 
 
 def node(
@@ -309,7 +308,7 @@ def node(
     tolerance = TOLERANCE_DEGREES if in_degrees else TOLERANCE_UNITS
     level = np.array(levels or ["ground"] * len(lines))
     deck = np.where(np.isin(level, SURFACE), "ground", level)
-    junctions, deliberate = _count_junctions(lines)
+    max_overpasses = _max_overpasses(lines)
     lines, loose_ends = _ends_onto_vertices(lines, deck, tolerance)
 
     def insert(chosen: NDArray[np.bool_], points: Points, tolerance: float) -> None:
@@ -325,32 +324,26 @@ def node(
     if files:
         joins &= np.not_equal(*np.array(files)[pairs])
     else:
-        count = len(np.unique(points[joins], axis=0))
-        joins &= count >= (MANY_CROSSINGS if junctions else 2) and count > LOOSE_RATIO * deliberate
+        joins &= len(np.unique(points[joins], axis=0)) > max_overpasses
     insert(level == "ground", points[joins], tolerance / 1e3)
     return lines, not joins.all()
 
 
+def _max_overpasses(lines: Lines) -> int:
+    """Return how many loose crossings these lines may have, and still count as noded."""
+    nodes, degree = np.unique(_keys(geometry.to_segments(lines)[0]), return_counts=True)
+    tips, meeting = np.unique([_keys(line[[0, -1]]) for line in lines], return_counts=True)
+    deliberate = np.union1d(nodes[degree > 3], tips[meeting > 2])  # a crossroads, or three ends
+    return max(LOOSE_RATIO * len(deliberate), MANY_CROSSINGS - 1 if (degree > 2).any() else 1)
+
+
 def _loose_crossings(lines: Lines, grid: float) -> tuple[Indices, Points]:
     """Return the (2, n) pairs of lines that cross without a shared vertex, and where on `grid`."""
-    segments, owners = to_segments(lines)
-    pairs, points = crossings(segments)
+    segments, owners = geometry.to_segments(lines)
+    pairs, points = geometry.crossings(segments)
     one, other = _keys(segments[:, 1] - segments[:, 0])[pairs]
     across = abs(np.sin(np.angle(one / other))) > PARALLEL_SINE  # and not a road listed twice
     return owners[pairs[:, across]], (points[across] / grid).round() * grid
-
-
-def _keys(points: Points) -> NDArray[np.complex128]:
-    return points[..., 0] + 1j * points[..., 1]
-
-
-def _count_junctions(lines: Lines) -> tuple[int, int]:
-    """Count the junctions, and the deliberate ones: a joined crossing, or three ends meeting."""
-    nodes, degree = np.unique(_keys(to_segments(lines)[0]), return_counts=True)
-    ends, meeting = np.unique(
-        _keys(np.array([line[[0, -1]] for line in lines])), return_counts=True
-    )
-    return int((degree > 2).sum()), len(np.union1d(nodes[degree > 3], ends[meeting > 2]))
 
 
 def _ends_onto_vertices(lines: Lines, decks: NDArray, tolerance: float) -> tuple[Lines, Points]:
@@ -369,3 +362,7 @@ def _ends_onto_vertices(lines: Lines, decks: NDArray, tolerance: float) -> tuple
             vertices[end] = vertices[min(settled)]
     pairs = zip(lines, np.split(vertices, stops[:-1]), strict=True)
     return [new if (new != new[0]).any() else old for old, new in pairs], vertices[loose]
+
+
+def _keys(points: Points) -> NDArray[np.complex128]:
+    return points[..., 0] + 1j * points[..., 1]

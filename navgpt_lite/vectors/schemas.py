@@ -15,8 +15,9 @@ from navgpt_lite.roads.types import Value
 
 Tags = dict[str, Any]
 # Only a road is routed on. A way, such as a path or a railway, is not proposed again either.
-Kind = Literal["road", "way", "other"]
+Kind = Literal["road", "way", "other", "failing"]  # the last is for what fails the user's filter
 
+UNCLASSIFIED = "road"  # the `highway` of a road of unknown class
 MAIN = ("motorway", "trunk", "primary", "secondary", "tertiary")
 MINOR = ("unclassified", "residential", "living_street", "service", "track", "road", "busway")
 PATHS = ("footway", "path", "cycleway", "bridleway", "steps", "pedestrian", "platform", "raceway")
@@ -27,17 +28,8 @@ HIGHWAYS: dict[str, Kind] = {
     **dict.fromkeys((*UNSEEN, "elevator"), "other"),
 }
 RAILWAYS = ("rail", "light_rail", "subway", "tram", "monorail", "narrow_gauge", "funicular", "rack")
-WAYS = {
-    "railway": (
-        *RAILWAYS,
-        "miniature",
-        "miniature_railway",
-        "preserved",
-        "disused",
-        "construction",
-    ),
-    "aeroway": ("runway", "taxiway", "taxilane"),
-}
+MINOR_RAILWAYS = ("miniature", "miniature_railway", "preserved", "disused", "construction")
+WAYS = {"railway": RAILWAYS + MINOR_RAILWAYS, "aeroway": ("runway", "taxiway", "taxilane")}
 OTHER_KEYS = (*WAYS, "waterway", "aerialway", "power")
 # A layer of roads may have these columns too, so they count only beside a column `highway`.
 AMBIGUOUS_KEYS = ("barrier", "boundary", "building", "landuse", "man_made", "natural", "route")
@@ -74,9 +66,8 @@ def _overture(values: Tags, at: float) -> Tags | None:
     def rules(name: str) -> list[Tags]:
         return [rule for rule, (a, b) in _rules(values, name) if a <= at <= b]
 
-    flags = [
-        f for one in rules("road_flags") + rules("rail_flags") for f in one.get("values") or ()
-    ]
+    flagged = rules("road_flags") + rules("rail_flags")
+    flags = [flag for rule in flagged for flag in rule.get("values") or ()]
     if values["subtype"] == "water" or "is_abandoned" in flags:
         return None
     highway = values["class"] if values.get("class") in HIGHWAYS else values.get("highway", "road")

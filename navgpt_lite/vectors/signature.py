@@ -87,15 +87,9 @@ def _parts(path: Path, sidecars: Sequence[str]) -> list[Path]:
 def _seals(parts: list[Path]) -> tuple[set[str], str]:
     """Return the seals that are in these files, and the digest of their other bytes."""
     found, digest = set[str](), hashlib.sha256()
-    for part in parts:
-        with part.open("rb") as file:
-            tail = b""  # a seal may lie across two blocks
-            while block := file.read(BLOCK_BYTES):
-                found.update(seal.decode() for seal in SEAL.findall(tail + block))
-                rest = SEAL.sub(b"", tail + block)
-                digest.update(rest[: -len(UNSEALED)])
-                tail = rest[-len(UNSEALED) :]
-            digest.update(tail)
+    for block in (block for part in parts for block in _blocks(part)):
+        found.update(seal.decode() for seal in SEAL.findall(block))
+        digest.update(SEAL.sub(b"", block))
     return found, digest.hexdigest()[:16]
 
 
@@ -103,8 +97,10 @@ def _seal(parts: list[Path], reviewed: bool) -> None:
     seal = f"{REVIEWED if reviewed else GENERATOR} {_seals(parts)[1]}".encode()
     for part in parts:
         with part.open("r+b") as file:
-            for start in range(0, part.stat().st_size, BLOCK_BYTES):
-                file.seek(start)
-                if UNSEALED.encode() in (block := file.read(BLOCK_BYTES + len(seal))):
-                    file.seek(start)
-                    file.write(block.replace(UNSEALED.encode(), seal))
+            file.writelines(block.replace(UNSEALED.encode(), seal) for block in _blocks(part))
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    """Yield a file in blocks that end where a line does, so that no seal lies across two."""
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES), b"")

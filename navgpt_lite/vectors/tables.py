@@ -1,19 +1,14 @@
-"""Formats with a row for each feature: those of GDAL, GeoParquet, and SpaceNet's CSV."""
+"""Formats with a row for each feature: GeoJSON, those of GDAL, GeoParquet, and SpaceNet's CSV."""
 
 import csv
-import errno
 import json
-import math
-import os
 import re
 import warnings
 import zipfile
-from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count, islice, repeat, starmap
+from dataclasses import dataclass, field
+from itertools import islice, repeat
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -24,34 +19,91 @@ import pyogrio
 import pyproj
 import shapely
 from more_itertools import chunked
-from pyogrio.errors import DataLayerError
 from rasterio.crs import CRS
-from shapely.geometry import shape
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.crs import LONLAT
+from navgpt_lite.imagery.crs import LONLAT, reproject_box
 from navgpt_lite.imagery.pairing import SPACENET_CHIP, pairing_key
 from navgpt_lite.imagery.scene import Scene
-from navgpt_lite.roads.geometry import Box, to_shapely, transformed
+from navgpt_lite.roads.geometry import Box, to_shapely
 from navgpt_lite.roads.types import Lines
 from navgpt_lite.terminal import log
-from navgpt_lite.vectors.export import (
-    AS_TEXT,
-    BATCH_FEATURES,
-    PIXEL_DECIMALS,
-    Export,
-    SceneRoads,
-    Spool,
-    from_scene,
-)
+from navgpt_lite.vectors.export import BATCH_FEATURES, Export, SceneRoads, Spool, from_scene
 from navgpt_lite.vectors.layers import Feature, VectorLayer, as_text, node, to_lines
 from navgpt_lite.vectors.osm import OsmLayer, overpass_xml
 from navgpt_lite.vectors.signature import GENERATOR, UNSEALED
 
+BROKEN = (AttributeError, LookupError, TypeError, ValueError, shapely.errors.ShapelyError)
+AS_TEXT = "value(s) in their own type, so they are text"
 MAX_COLUMNS = 250  # a Shapefile holds 255, and an extract of OpenStreetMap has thousands of tags
-ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), type(None): pa.null()}
 FORMULA = re.compile(r"^(?='*[-=+@\t\r])")  # a spreadsheet would run such a name
 MULTISPECTRAL_SIZE, MULTISPECTRAL_SCALE = (325, 325), 4
+
+
+def open_json(path: Path) -> list[VectorLayer]:
+    """Open GeoJSON or Overpass's JSON. GDAL would change values that look like dates."""
+    content = path.read_bytes()
+    text = content.decode(json.detect_encoding(content), "replace")
+    document: Any = {}
+    with suppress(json.JSONDecodeError):
+        if path.suffix.lower() == ".geojsonl":
+            items = [json.loads(line.strip("\x1e")) for line in text.split("\n") if line.strip()]
+            document = {"type": "FeatureCollection", "features": items}
+        elif "elements" in (document := json.loads(text)):
+            return [OsmLayer(path, overpass_xml(document["elements"]))]
+    if "type" not in document or document["type"] == "Topology":
+        return open_gdal(path)  # ESRI's JSON, TopoJSON, or JSON with comments
+    name = ((document.get("crs") or {}).get("properties") or {}).get("name") or "CRS84"
+    layer = VectorLayer(path, generator=str(document.get("generator")))
+    layer.plain_geojson = name.endswith(("CRS84", "CRS84h", ":4326", ":4979"))
+    layer.crs = LONLAT if layer.plain_geojson else CRS.from_user_input(name)
+    items = document.get("features", [document]) or ()
+    layer.held = [_from_geojson(item or {}, key) for key, item in enumerate(items)]
+    if "\ufffd" in text and "\ufffd".encode() not in content:
+        layer.text_fault = "is not UTF-8, as GeoJSON must be. Save it as that"
+    return [layer]
+
+
+def _from_geojson(item: dict[str, Any], key: int) -> Feature:
+    """A geometry that cannot be read as it is stays among the members, to be written back."""
+    item = {"geometry": item} if "coordinates" in item or "geometries" in item else item
+    values, geometry = item.get("properties") or {}, item.get("geometry") or {}
+    members = {k: v for k, v in item.items() if k not in ("type", "properties", "geometry")}
+    with suppress(*BROKEN):
+        return Feature(shapely.geometry.shape(geometry), values, key, members)
+    members["geometry"], shape = geometry or None, None
+    with suppress(*BROKEN):  # some of its vertices have a height, or a time
+        shape = shapely.geometry.shape(geometry | {"coordinates": _flat(geometry["coordinates"])})
+    return Feature(shape, values, key, members)
+
+
+def _flat(coordinates: list[Any]) -> list[Any]:
+    return list(map(_flat, coordinates)) if isinstance(coordinates[0], list) else coordinates[:2]
+
+
+def _to_geojson(row: Feature) -> dict[str, Any]:
+    values = {name: value if value == value else None for name, value in row.values.items()}  # NaN
+    geometry = None if row.geometry is None else json.loads(shapely.to_geojson(row.geometry))
+    return {"type": "Feature", "properties": values, "geometry": geometry, **row.members}
+
+
+def as_geojson(part: SceneRoads) -> dict[str, Any]:
+    features = [_to_geojson(row) for row, _ in Export([part], part.scene.crs and LONLAT).rows()]
+    return {"type": "FeatureCollection", "generator": GENERATOR, "features": features}
+
+
+def write_geojson(path: Path, export: Export) -> None:
+    def text(value: Any) -> str:
+        export.lost[AS_TEXT] += 1
+        return as_text(value)
+
+    with path.open("w", encoding="utf-8") as file:
+        file.write(f'{{"type": "FeatureCollection", "generator": "{export.generator}"')
+        file.write(', "features": [')
+        for number, (row, _) in enumerate(export.rows()):
+            file.write(f"{',' if number else ''}\n{json.dumps(_to_geojson(row), default=text)}")
+        file.write("\n]}\n")
 
 
 def open_gdal(path: Path) -> list[VectorLayer]:
@@ -61,11 +113,9 @@ def open_gdal(path: Path) -> list[VectorLayer]:
     if path.suffix.lower() == ".zip":  # GDAL does not look into its folders
         with zipfile.ZipFile(path) as archive:
             members = [m for m in map(PurePosixPath, archive.namelist()) if m.name[:1] != "."]
-        inner = {m.parent for m in members if m.suffix.lower() in (".shp", ".gdbtable")}
-        inner |= {m for m in members if m.suffix.lower() in (".gpkg", ".geojson", ".fgb")}
-        datasets = [
-            "/".join([f"/vsizip/{name}", *m.parts]) for m in sorted(inner) or [PurePosixPath()]
-        ]
+        inner = {m.parent.parts for m in members if m.suffix.lower() in (".shp", ".gdbtable")}
+        inner |= {m.parts for m in members if m.suffix.lower() in (".gpkg", ".geojson", ".fgb")}
+        datasets = ["/".join([f"/vsizip/{name}", *parts]) for parts in sorted(inner) or [()]]
     return [GdalLayer(path, one, *layer) for one in datasets for layer in pyogrio.list_layers(one)]
 
 
@@ -82,9 +132,7 @@ class GdalLayer(VectorLayer):
             if self.path.with_suffix(".cpg").exists():
                 self.text_fault = f"is not in the encoding that it declares. {advice}"
             else:
-                log.warning(
-                    f"The text in {self.path} is not UTF-8, so it is read as Latin-1. {advice}."
-                )
+                log.warning(f"Read {self.path} as Latin-1, as its encoding is not UTF-8. {advice}.")
             self._options["encoding"] = "ISO-8859-1"
             self._read_header()
 
@@ -98,8 +146,7 @@ class GdalLayer(VectorLayer):
             self.id_column = info["fid_column"] or None
         with self._stream(read_geometry=False) as (_, batches):
             fields = list(batches.schema)[not self.id_column :]
-            self.types = {one.name: getattr(one.type, "storage_type", one.type) for one in fields}
-            self.columns = list(self.types)
+            self.columns = {one.name: getattr(one.type, "storage_type", one.type) for one in fields}
             for batch in batches if info["driver"] == "ESRI Shapefile" else ():
                 batch.validate(full=True)  # with no .cpg, its text is taken for UTF-8
         if self.path.suffix.lower() == ".shp" and self.path.is_file():
@@ -107,7 +154,7 @@ class GdalLayer(VectorLayer):
             last = max(0, info["features"] - 1)
             pyogrio.raw.read(*self._source, skip_features=last, **self._options)
             if 2 * np.fromfile(self.path, ">i4", 7)[6].item() > self.path.stat().st_size:
-                raise DataLayerError("it is shorter than its header says")
+                raise EOFError("it is shorter than its header says")
             if (about := self.path.with_suffix(".shp.xml")).is_file():
                 self.generator = about.read_text("latin-1").partition("</tool>")[0]
 
@@ -115,19 +162,16 @@ class GdalLayer(VectorLayer):
         if not self.kind:
             raise UserError(f"layer {self.name} of {self.path} has no geometry. Give lines.")
         columns = np.arange(len(self.columns)) + (not self.id_column)
-        with self._stream(bbox=self._box(near, self._info["total_bounds"])) as (meta, batches):
+        with self._stream(bbox=_box(near, self.crs, self._info["total_bounds"])) as (meta, batches):
             for batch in batches:
                 wkb = batch[meta["geometry_name"] or "wkb_geometry"].to_pylist()
                 rows = batch.select(columns.tolist()).to_pylist() or repeat({})
                 shapes = shapely.from_wkb(wkb, on_invalid="ignore")
                 yield from map(Feature, shapes, rows, batch[0].to_pylist())
 
-    def passing(self, features: Iterable[Feature]) -> Container[int]:
-        try:
-            with self._stream(where=self.where, read_geometry=False) as (_, batches):
-                return {key for batch in batches for key in batch[0].to_pylist()}
-        except (ValueError, OSError, DataLayerError):
-            raise self._bad_filter() from None
+    def _passing(self, rows: Mapping[int, dict[str, Any]]) -> Collection[int]:
+        with self._stream(where=self.where, read_geometry=False) as (_, batches):
+            return {key for batch in batches for key in batch[0].to_pylist()}
 
     def _stream(self, **options: Any) -> Any:
         """Open the layer as batches whose first column is GDAL's number of each feature."""
@@ -137,148 +181,91 @@ class GdalLayer(VectorLayer):
 
 class ParquetLayer(VectorLayer):
     def __init__(self, path: Path) -> None:
-        schema = pq.read_schema(path)
-        geo = json.loads((schema.metadata or {}).get(b"geo", "{}"))
+        metadata = pq.read_metadata(path).metadata or {}
+        geo = json.loads(metadata.get(b"geo", "{}"))
         self._primary = geo.get("primary_column")
         self._about = geo.get("columns", {}).get(self._primary, {})
         if self._about.get("encoding") != "WKB":
             raise UserError(f"{path} is not GeoParquet with WKB geometry. Export it as that.")
         crs = self._about.get("crs", "EPSG:4326")
         super().__init__(path, crs=crs and CRS.from_user_input(crs))
-        self.types = {field.name: field.type for field in schema if field.name != self._primary}
-        self.columns = list(self.types)
-        self.generator = pq.read_metadata(path).metadata.get(b"generator", b"").decode()
+        self.columns = {x.name: x.type for x in pq.read_schema(path) if x.name != self._primary}
+        self.generator = metadata.get(b"generator", b"").decode()
 
     def features(self, near: Box | None = None) -> Iterator[Feature]:
-        box, start = self._box(near, self._about.get("bbox")), 0
+        box, start = _box(near, self.crs, self._about.get("bbox")), 0
         with pq.ParquetFile(self.path) as file:
             for batch in file.iter_batches(BATCH_FEATURES):
                 shapes = shapely.from_wkb(batch[self._primary].to_pylist(), on_invalid="ignore")
                 rows = np.arange(len(batch))
                 rows = rows[shapely.intersects(shapes, shapely.box(*box))] if box else rows
-                values = batch.take(rows).select(self.columns).to_pylist() or repeat({})
+                values = batch.take(rows).select(list(self.columns)).to_pylist() or repeat({})
                 yield from map(Feature, shapes[rows], values, (rows + start).tolist())
                 start += len(batch)
 
 
+def _box(near: Box | None, crs: CRS | None, bounds: Sequence[float] | None) -> Box | None:
+    """Return `near` in a layer's CRS, or None where a box could miss features beyond 180°."""
+    if not (near and crs) or (crs.is_geographic and bounds and bounds[2] > 180):
+        return None
+    return reproject_box(near, LONLAT, crs)
+
+
 @dataclass(frozen=True)
-class Limits:
-    """What a format of tables can hold."""
+class Driver:
+    """What a format of tables can hold, and GDAL's name and options for it."""
 
-    as_text: Collection[Callable[[pa.DataType], bool]] = ()  # the types that it cannot
-    shapes: Collection[int] | None = None  # shapely's ids of its geometries; None: any
-    taken: Collection[str] = ()  # the names of its own columns
+    name: str
+    as_text: Sequence[Callable[[pa.DataType], bool]] = ()  # tell the types that it cannot hold
+    shapes: Container[int] = range(-1, 8)  # shapely's ids of its geometries; -1 is none
+    options: Mapping[str, str] = field(default_factory=dict)
 
-
-class _Table:
-    """An export's rows as Arrow. They wait on disk until all of their columns are known."""
-
-    def __init__(self, export: Export, limits: Limits) -> None:
-        self._export, self._limits, self.kinds, self.count = export, limits, set[str](), 0
-        self._types = {name: {pa.float64()} for name in (export.length_name, "confidence")}
-        self._filled = defaultdict(float, dict.fromkeys(self._types, math.inf))
-        self._rows = Spool(filter(None, starmap(self._row, export.rows())))
-        self._rare = set(sorted(self._types, key=lambda name: -self._filled[name])[MAX_COLUMNS:])
-        export.lost["rare column(s) apart, so they are in other_tags"] += len(self._rare)
-        types = {name: self._unified(self._types[name]) for name in self._types}
-        self._as_text = {k for k, v in types.items() if v == pa.string() and self._types[k] != {v}}
-        types = {name: kind for name, kind in types.items() if name not in self._rare}
-        self._struct = pa.struct(types | ({"other_tags": pa.string()} if self._rare else {}))
-        self.schema, taken = pa.schema([]), {"geometry", *limits.taken}
-        for one in self._struct:  # most formats ignore the case of names
-            name = next(name for n in count() if (name := one.name + "_" * n).lower() not in taken)
-            taken.add(name.lower())
-            self.schema = self.schema.append(one.with_name(name))
-        self.schema = self.schema.append(pa.field("geometry", pa.binary()))
-
-    def batches(self, needs_z: bool = False) -> Iterator[pa.RecordBatch]:
-        for rows in chunked(self._rows, BATCH_FEATURES):
-            for values, _ in rows:
-                for name in self._as_text.intersection(values):
-                    self._export.lost[AS_TEXT] += not isinstance(values[name], str)
-                    values[name] = as_text(values[name])
-                for name in [name for name in values if name in self._rare]:  # as GDAL has them
-                    tag = f'"{name}"=>{json.dumps(as_text(values[name]), ensure_ascii=False)}'
-                    values["other_tags"] = f"{values.get('other_tags', '')},{tag}".lstrip(",")
-            columns = pa.array([values for values, _ in rows], self._struct).flatten()
-            shapes = [shape for _, shape in rows]
-            wkb = shapely.to_wkb(shapely.force_3d(shapes) if needs_z else shapes, flavor="iso")
-            yield pa.record_batch([*columns, wkb], self.schema)
-
-    def _row(self, row: Feature, declared: Mapping[str, pa.DataType]) -> tuple[Any, Any] | None:
-        if self._limits.shapes and shapely.get_type_id(row.geometry) not in self._limits.shapes:
-            self._export.lost["feature(s) with another kind of geometry, or none"] += 1
-            return None
-        if row.geometry:
-            self.kinds.add(row.geometry.geom_type + " Z" * row.geometry.has_z)
-        members = {k: v for k, v in row.members.items() if k not in ("geometry", "bbox")}
-        values = {k + "_" * (k in row.values): v for k, v in members.items()} | dict(row.values)
-        for name, value in values.items():
-            types = self._types.setdefault(name, set())
-            if name in declared or value is not None:
-                types.add(declared.get(name) or _arrow_type(value))
-                self._filled[name] += math.inf if name in declared else 1
-        self.count += 1
-        values = {name: value for name, value in values.items() if value is not None}
-        return values, row.geometry
-
-    def _unified(self, types: set[pa.DataType | None]) -> pa.DataType:
-        """Return the type that holds all of `types`, which is text if no other does."""
-        with suppress(TypeError, ValueError):
-            schemas = [pa.schema({"": kind}) for kind in types]
-            (kind,) = pa.unify_schemas(schemas, promote_options="permissive").types
-            if not any(is_unfit(kind) for is_unfit in self._limits.as_text):
-                return kind
-        return pa.string()
+    def write(self, path: Path, export: Export) -> None:
+        options, taken = dict(self.options), {"fid", "geom"} if self is GEOPACKAGE else set()
+        if self is GEOPACKAGE and len(export.layers) == 1 and (key := export.layers[0].id_column):
+            options["FID"], taken = key, {"geom"}  # its features keep their ids
+        table = _Table(export, self, taken)
+        flat = {kind.removesuffix(" Z") for kind in table.kinds}
+        has_z, kind = flat != table.kinds, min(flat, default="LineString")
+        kind = "Unknown" if len(flat) > 1 and self is not SHAPEFILE else kind + " Z" * has_z
+        if has_z and kind == "Unknown" and self is FLATGEOBUF:
+            export.lost["set of heights, as its kinds of geometry are mixed"] = 1
+        batches = table.batches(needs_z=has_z and self is FLATGEOBUF)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            warnings.filterwarnings("ignore", "'crs' was not provided")  # pixels have none
+            pyogrio.write_arrow(
+                pa.RecordBatchReader.from_batches(table.schema, batches),
+                path,
+                layer="roads",
+                driver=self.name,
+                geometry_name="geometry",
+                geometry_type=kind,
+                crs=export.crs and export.crs.to_wkt(),
+                layer_metadata=None if self is SHAPEFILE else {"generator": export.generator},
+                **options,
+            )
+        for message in dict.fromkeys(str(warning.message) for warning in caught):
+            log.warning(message)  # a Shapefile shortens names and text
+        if self is SHAPEFILE:
+            about = f"<metadata><tool>{export.generator}</tool></metadata>\n"
+            path.with_suffix(".shp.xml").write_text(about)
+        written = pyogrio.raw.read(path, columns=[], read_geometry=False, return_fids=True)[1]
+        if len(written) < table.rows.count:  # GDAL does not notice every write that fails
+            raise RuntimeError("it was cut short")
 
 
-def _arrow_type(value: Any) -> pa.DataType | None:
-    return None if isinstance(value, int) and abs(value) >= 2**63 else ARROW_TYPES.get(type(value))
-
-
-def write_gdal(path: Path, export: Export, driver: str, limits: Limits, **options: str) -> None:
-    is_shapefile = driver == "ESRI Shapefile"
-    if driver == "GPKG" and len(export.layers) == 1 and (key := export.layers[0].id_column):
-        options["FID"] = key  # its features keep their ids
-        limits = replace(limits, taken=("geom",))
-    table = _Table(export, limits)
-    flat = {kind.removesuffix(" Z") for kind in table.kinds}
-    kind = "LineString" if is_shapefile or not flat else min(flat) if len(flat) == 1 else "Unknown"
-    has_z = flat != table.kinds
-    if has_z and kind == "Unknown" and driver != "GPKG":
-        export.lost["set of heights, as its kinds of geometry are mixed"] = 1
-    batches = table.batches(needs_z=has_z and driver == "FlatGeobuf")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", "'crs' was not provided")  # pixels have none
-        pyogrio.write_arrow(
-            pa.RecordBatchReader.from_batches(table.schema, batches),
-            path,
-            layer="roads",
-            driver=driver,
-            geometry_name="geometry",
-            geometry_type=f"{kind} Z" if has_z and kind != "Unknown" else kind,
-            crs=export.crs and export.crs.to_wkt(),
-            layer_metadata=None if is_shapefile else {"generator": export.generator},
-            **options,
-        )
-    for message in dict.fromkeys(str(warning.message) for warning in caught):
-        log.warning(message)  # a Shapefile shortens names and text
-    if is_shapefile:
-        about = f"<metadata><tool>{export.generator}</tool></metadata>\n"
-        path.with_suffix(".shp.xml").write_text(about)
-    # GDAL does not notice every write that fails.
-    if (
-        len(pyogrio.raw.read(path, columns=[], read_geometry=False, return_fids=True)[1])
-        < table.count
-    ):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+_NOT_FLAT = (pa.types.is_nested, pa.types.is_time, pa.types.is_duration)
+_NOT_DBASE = (*_NOT_FLAT, pa.types.is_binary, pa.types.is_timestamp)
+GEOPACKAGE = Driver("GPKG", _NOT_FLAT, options={"VERSION": "1.2"})  # GDAL before 3.7 warns of 1.4
+SHAPEFILE = Driver("ESRI Shapefile", _NOT_DBASE, (-1, 1, 5), {"encoding": "UTF-8"})
+FLATGEOBUF = Driver("FlatGeobuf", _NOT_FLAT, range(8), {"SPATIAL_INDEX": "NO"})  # it would reorder
 
 
 def write_geoparquet(path: Path, export: Export) -> None:
-    table, crs = _Table(export, Limits()), export.crs and pyproj.CRS(export.crs).to_json_dict()
+    table = _Table(export, Driver("Parquet"), set())
     column: dict[str, Any] = {"encoding": "WKB", "geometry_types": sorted(table.kinds)}
-    column |= {} if export.crs == LONLAT else {"crs": crs}
+    if export.crs != LONLAT:
+        column["crs"] = export.crs and pyproj.CRS(export.crs).to_json_dict()
     geo = {"version": "1.0.0", "primary_column": "geometry", "columns": {"geometry": column}}
     with pq.ParquetWriter(path, table.schema.with_metadata({"geo": json.dumps(geo)})) as file:
         for batch in table.batches():
@@ -286,33 +273,86 @@ def write_geoparquet(path: Path, export: Export) -> None:
         file.add_key_value_metadata({"generator": export.generator})
 
 
+class _Table:
+    """An export's rows as Arrow. They wait on disk until all of their columns are known."""
+
+    def __init__(self, export: Export, driver: Driver, taken: set[str]) -> None:
+        self._export, self._driver = export, driver
+        self.kinds: set[str] = set()  # of its geometries
+        self._seen = {name: {pa.float64()} for name in (export.length_name, "confidence")}
+        self.rows = Spool(self._rows())
+        self._types = {name: self._unified(types) for name, types in self._seen.items()}
+        fields = [pa.field("geometry", pa.binary())]
+        for name, kind in self._types.items():
+            while name.lower() in {*taken, *(one.name.lower() for one in fields)}:
+                name += "_"  # most formats ignore the case of names
+            fields.insert(-1, pa.field(name, kind))
+        self.schema = pa.schema(fields)
+
+    def batches(self, needs_z: bool = False) -> Iterator[pa.RecordBatch]:
+        texts = {name for name, kind in self._types.items() if kind == pa.string()}
+        for some in chunked(self.rows, BATCH_FEATURES):
+            rows, shapes = zip(*some, strict=True)
+            for row in rows:
+                unfit = [name for name in texts & row.keys() if not isinstance(row[name], str)]
+                self._export.lost[AS_TEXT] += len(unfit)
+                row.update({name: as_text(row[name]) for name in unfit})
+            wkb = shapely.to_wkb(shapely.force_3d(shapes) if needs_z else shapes, flavor="iso")
+            columns = pa.array(rows, pa.struct(self._types)).flatten()
+            yield pa.record_batch([*columns, wkb], self.schema)
+
+    def _rows(self) -> Iterator[tuple[dict[str, Any], shapely.Geometry | None]]:
+        for row, declared in self._export.rows():
+            if shapely.get_type_id(row.geometry) not in self._driver.shapes:
+                self._export.lost["feature(s) with another kind of geometry, or none"] += 1
+                continue
+            if row.geometry:
+                self.kinds.add(row.geometry.geom_type + " Z" * row.geometry.has_z)
+            members = {k: v for k, v in row.members.items() if k not in ("geometry", "bbox")}
+            values = {k + "_" * (k in row.values): v for k, v in members.items()} | dict(row.values)
+            for name, value in list(values.items()):
+                has_room = len(self._seen) < MAX_COLUMNS or values.get("status") == "new"
+                if has_room or name in self._seen or declared.get(name):
+                    self._seen.setdefault(name, set()).add(declared.get(name) or _arrow_type(value))
+                elif values.pop(name) is not None:
+                    self._export.lost["value(s) in columns, so they share other_tags"] += 1
+                    tag = f'"{name}"=>{json.dumps(as_text(value), ensure_ascii=False)}'  # as GDAL's
+                    values["other_tags"] = f"{values.get('other_tags') or ''},{tag}".lstrip(",")
+                    self._seen["other_tags"] = {pa.string()}
+            yield {k: v for k, v in values.items() if v is not None}, row.geometry
+
+    def _unified(self, types: set[pa.DataType]) -> pa.DataType:
+        """Return the type that holds all of `types`, which is text if no other does."""
+        with suppress(TypeError, ValueError):
+            schemas = [pa.schema({"": kind}) for kind in types]
+            (kind,) = pa.unify_schemas(schemas, promote_options="permissive").types
+            if not any(is_unfit(kind) for is_unfit in (pa.types.is_null, *self._driver.as_text)):
+                return kind
+        return pa.string()
+
+
+def _arrow_type(value: Any) -> pa.DataType:
+    is_huge = isinstance(value, int) and abs(value) >= 2**63
+    return pa.string() if is_huge else ARROW_TYPES.get(type(value), pa.string())
+
+
 def read_pixel_csv(path: Path) -> dict[str, Lines]:
     """Read SpaceNet's `ImageId,WKT_Pix`: the roads of many images, each in that image's pixels."""
+    text = path.read_text("utf-8-sig", "replace").splitlines() or [""]
+    rows = csv.reader(text, delimiter=max(",;\t", key=text[0].count))  # as a spreadsheet saved it
     images: dict[str, list[Feature]] = {}
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        delimiter = max(",;\t", key=file.readline().count)  # as a spreadsheet may have saved it
-        file.seek(0)
-        rows = csv.reader(file, delimiter=delimiter)
-        try:
-            header = [name.strip().lower() for name in next(rows, [])]
-            if not {"imageid", "wkt_pix"} <= set(header):
-                raise UserError(
-                    f"{path} does not start with SpaceNet's columns ImageId,WKT_Pix. "
-                    "Give that table, or roads as GeoJSON."
-                )
-            for row in (row for row in rows if "".join(row).strip()):
-                feature = Feature(shapely.from_wkt(row[header.index("wkt_pix")]), {})
-                name = row[header.index("imageid")].strip()
-                name = name.removeprefix("'") if FORMULA.match(name) else name
-                images.setdefault(name, []).append(feature)
-        except (csv.Error, IndexError, shapely.errors.ShapelyError) as error:
-            raise UserError(
-                f"line {rows.line_num} of {path} is not an image's name and a quoted LINESTRING "
-                f"({error}). Correct or remove it."
-            ) from None
-    lines = {
-        name: [line for *_, line in to_lines(path, own, False)] for name, own in images.items()
-    }
+    try:
+        header = [name.strip().lower() for name in next(rows)]
+        ids, shapes = header.index("imageid"), header.index("wkt_pix")
+        for row in (row for row in rows if "".join(row).strip()):
+            name = row[ids].removeprefix("'") if FORMULA.match(row[ids]) else row[ids]
+            images.setdefault(name.strip(), []).append(Feature(shapely.from_wkt(row[shapes]), {}))
+    except (csv.Error, *BROKEN) as error:
+        raise UserError(
+            f"line {rows.line_num} of {path} is not as in SpaceNet's tables ({error}). They start "
+            "with ImageId,WKT_Pix, and each row has an image's name and a quoted LINESTRING."
+        ) from None
+    lines = {name: [x for *_, x in to_lines(path, own, False)] for name, own in images.items()}
     return {name: node(own, in_degrees=False)[0] for name, own in lines.items()}
 
 
@@ -337,7 +377,7 @@ def in_scene(lines: Lines, scene: Scene) -> Lines:
 
 def rows_as_layer(path: Path, lines: Lines, scene: Scene) -> VectorLayer:
     """Return an image's rows as a file of its own would hold them."""
-    shapes = to_shapely(transformed(in_scene(lines, scene), partial(from_scene, scene)))
+    shapes = to_shapely([from_scene(scene, line) for line in in_scene(lines, scene)])
     held = [Feature(shape, {}, key) for key, shape in enumerate(shapes)]
     return VectorLayer(path, crs=scene.crs and LONLAT, held=held, is_noded=True)
 
@@ -350,9 +390,9 @@ def write_pixel_csv(path: Path, export: Export) -> None:
         table.writerow(["ImageId", "WKT_Pix"])
         for scene, number in export.counts.items():
             chip = SPACENET_CHIP.search(name := Path(scene.name).stem)
-            shapes = to_shapely([road.line * _csv_scale(scene) for road in islice(roads, number)])
-            texts = shapely.to_wkt(shapes, PIXEL_DECIMALS).tolist() or ["LINESTRING EMPTY"]
             name = FORMULA.sub("'", "_".join(chip.groups()) if chip else name)
+            shapes = to_shapely([road.line * _csv_scale(scene) for road in islice(roads, number)])
+            texts = shapely.to_wkt(shapes).tolist() or ["LINESTRING EMPTY"]
             table.writerows([name, text] for text in texts)
 
 
@@ -360,77 +400,3 @@ def _csv_scale(scene: Scene) -> int:
     """Return the table's pixels to one of the image's: it counts those of the sharpest bands."""
     is_small = tuple(scene.source_size) == MULTISPECTRAL_SIZE
     return MULTISPECTRAL_SCALE if is_small and SPACENET_CHIP.search(Path(scene.name).stem) else 1
-
-
-BROKEN = (AttributeError, LookupError, TypeError, ValueError, shapely.errors.ShapelyError)
-
-
-def open_json(path: Path) -> list[VectorLayer]:
-    """Open GeoJSON, whole or a feature on each line, or Overpass's JSON. GDAL reads the others."""
-    content = path.read_bytes()
-    text = content.decode(json.detect_encoding(content), "replace")
-    with suppress(json.JSONDecodeError, AttributeError):
-        if path.suffix.lower() == ".geojsonl":
-            items = [json.loads(line.strip("\x1e")) for line in text.split("\n") if line.strip()]
-            document: Any = {"type": "FeatureCollection", "features": items}
-        elif "elements" in (document := json.loads(text)):
-            return [OsmLayer(path, overpass_xml(document["elements"]))]
-        if document.get("type", "Topology") != "Topology":  # ESRI's JSON has no type
-            layer = _layer(path, document)
-            if "\ufffd" in text and "\ufffd".encode() not in content:
-                layer.text_fault = "is not UTF-8, as GeoJSON must be. Save it as that"
-            return [layer]
-    return open_gdal(path)
-
-
-def _layer(path: Path, document: dict[str, Any]) -> VectorLayer:
-    items = document.get("features", [document]) or ()
-    held = [_feature(item or {}, key) for key, item in enumerate(items)]
-    name = ((document.get("crs") or {}).get("properties") or {}).get("name") or "CRS84"
-    is_plain = name.endswith(("CRS84", "CRS84h", ":4326", ":4979"))
-    crs, generator = LONLAT if is_plain else CRS.from_user_input(name), document.get("generator")
-    return VectorLayer(path, crs=crs, held=held, generator=str(generator), plain_geojson=is_plain)
-
-
-def _feature(item: dict[str, Any], key: int) -> Feature:
-    """A geometry that cannot be read as it is stays among the members, to be written back."""
-    members: Any = (
-        {"geometry": item} if "coordinates" in item or "geometries" in item else dict(item)
-    )
-    members.pop("type", None)
-    values, geometry = members.pop("properties", None) or {}, members.pop("geometry", None)
-    with suppress(*BROKEN):
-        return Feature(shape(geometry), values, key, members)
-    members["geometry"] = geometry
-    with suppress(*BROKEN):  # some of its vertices have a height, or a time
-        flat = geometry | {"coordinates": _flat(geometry["coordinates"])}
-        return Feature(shape(flat), values, key, members)
-    return Feature(None, values, key, members)
-
-
-def _flat(coordinates: list[Any]) -> list[Any]:
-    return list(map(_flat, coordinates)) if isinstance(coordinates[0], list) else coordinates[:2]
-
-
-def as_geojson(part: SceneRoads) -> dict[str, Any]:
-    features = [_item(row) for row, _ in Export([part], part.scene.crs and LONLAT).rows()]
-    return {"type": "FeatureCollection", "generator": GENERATOR, "features": features}
-
-
-def write_geojson(path: Path, export: Export) -> None:
-    def text(value: Any) -> str:
-        export.lost[AS_TEXT] += 1
-        return as_text(value)
-
-    with path.open("w", encoding="utf-8") as file:
-        file.write(f'{{"type": "FeatureCollection", "generator": "{export.generator}"')
-        file.write(', "features": [')
-        for number, (row, _) in enumerate(export.rows()):
-            file.write(f"{',' if number else ''}\n{json.dumps(_item(row), default=text)}")
-        file.write("\n]}\n")
-
-
-def _item(row: Feature) -> dict[str, Any]:
-    values = {name: value if value == value else None for name, value in row.values.items()}  # NaN
-    geometry = None if row.geometry is None else json.loads(shapely.to_geojson(row.geometry))
-    return {"type": "Feature", "properties": values, "geometry": geometry, **row.members}

@@ -119,7 +119,7 @@ def test_a_geopackage_keeps_its_types_ids_heights_and_crs(suffix, caplog):
     met, *others, new = layer.features()
     assert layer.crs == "EPSG:32633" and "cannot hold" not in caplog.text
     for name in rows.column_names[:-1]:
-        assert layer.types[name] == rows[name].type
+        assert layer.columns[name] == rows[name].type
         assert [one.values[name] for one in (met, *others)] == rows[name].to_pylist()
     assert [one.geometry for one in others] == shapes[1:]
     start, junction, stop = met.geometry.coords
@@ -169,7 +169,7 @@ def test_unsent_edits_are_kept_and_only_proposals_are_scored(merged):
     assert after["way", 9].get("action") == "delete" and refs(after["way", -2]) == [2, -1]
     assert refs(after["way", 7]) == [1, -3, 2] and refs(after["way", -3]) == [-3, -4]
     lines = read_roads("new.osm", proposals=True).lines
-    assert len(lines) == 2 if merged else np.array_equal(lines, [SIDE.line])
+    assert len(lines) == 3 if merged else np.array_equal(lines, [SIDE.line])
 
 
 def test_an_earlier_output_beside_its_map_doubles_nothing():

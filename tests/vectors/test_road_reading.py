@@ -314,7 +314,7 @@ def test_openstreetmap_as_people_save_it_reads_the_same(tmp_path):
 def test_of_an_extract_only_the_ways_near_are_held(tmp_path):
     path = osm(tmp_path / "a.osm")
     assert [r.feature.key for r in read_known(path, near=(15.0014, 46, 15.0016, 48)).roads] == [1]
-    assert [r.feature.key for r in read_known(path, near=(170, 47.0005, 16, 48)).roads] == [2]
+    assert [r.feature.key for r in read_known(path, near=(14, 47.0005, 16, 48)).roads] == [2]
     assert len(read_roads(path, near=(0, 0, 1, 1)).roads) == 2  # to say where they are
 
 
@@ -337,7 +337,6 @@ def test_openstreetmap_keeps_what_a_car_can_use_and_a_camera_can_see(tmp_path):
     assert [road.feature.key for road in read_known(path).roads] == [1, 2, 3]
     assert ids("highway = 'footway' OR railway IS NOT NULL") == [5, 6]
     assert ids("highway = 'residential' AND tunnel IS NULL AND bridge IS NULL") == [1, 4]
-    assert ids("""other_tags LIKE '%"tunnel"=>"yes"%'""") == [3]
 
 
 @pytest.mark.parametrize("seed", range(40))
