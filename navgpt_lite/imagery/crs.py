@@ -24,7 +24,6 @@ WEB_MERCATOR = CRS.from_epsg(3857)
 WORLD_M = 40_075_016.685_578_49  # the side of Web Mercator's square
 OUTLINE_POINTS = 64  # a straight edge is a curve in another CRS
 WGS84 = Geod(ellps="WGS84")
-UTM_NORTH, UTM_SOUTH = 32601, 32701  # the EPSG codes of zone 1
 SAME_SCALE = 0.02  # a smaller difference in scale is not worth the blur of resampling
 SCALE_BITS = 8  # so that a scene pixel's edges are exact numbers in the image's pixels
 MAX_SHEAR_DEGREES, MAX_DISTORTION = 2, 0.1  # of an image that keeps its own axes
@@ -37,13 +36,13 @@ def on_earth(crs: CRS | None) -> CRS | None:
     return crs if crs and (crs.is_geographic or crs.is_projected) else None
 
 
-def parse_crs(given: CRS | str | None) -> CRS | None:
-    """Return the CRS that `--crs` names."""
+def parse_crs(given: CRS | str | None, option: str = "--crs") -> CRS | None:
+    """Return the CRS that the user has named with `option`."""
     try:
         with Env():  # or GDAL prints its own complaint
             return CRS.from_user_input(given) if given else None
     except ValueError:
-        raise UserError(f"--crs {given!r} names no CRS. Write one as EPSG:32633.") from None
+        raise UserError(f"{option} {given!r} names no CRS. Write one as EPSG:32633.") from None
 
 
 def apply(transform: Affine, points: Points) -> Points:
@@ -171,8 +170,9 @@ class Grid:
         across_m, down_m = (units * np.exp(steps * SAME_SCALE)).tolist()
         return across_m, down_m
 
-    def distortion(self, points: Points) -> float:
-        """Return the largest share by which the scale at `points` differs from the first's."""
+    def distortion(self, area: shapely.Geometry) -> float:
+        """Return the largest share by which the scale at an area's corners is not its middle's."""
+        points = shapely.get_coordinates([area.envelope.centroid, area.envelope])
         sizes = np.array([self.ground_axes(point)[:2] for point in points])
         return float(np.nan_to_num(abs(sizes / sizes[0] - 1), nan=np.inf).max())
 
@@ -205,14 +205,12 @@ def rescaled(image: Grid, source_m: tuple[float, float], pixel_m: float) -> Grid
     return image.moved(*shift).scaled(*map(factor, source_m))
 
 
-def square_grid(image: Grid, points: Points, pixel_m: float) -> Grid:
-    """Return a grid of square pixels for an area of `image`, given by its middle and corners.
-
-    It keeps the image's axes if those are square and true to scale there. Otherwise it is UTM.
-    """
-    is_square = not image.gcps and image.ground_axes(points[0])[2] < MAX_SHEAR_DEGREES
-    if is_square and image.distortion(points) < MAX_DISTORTION:
-        return rescaled(image, image.pixel_m(points[0]), pixel_m)
-    lon, lat = image.to_map(points[:1], LONLAT)[0]
-    code = (UTM_NORTH if lat >= 0 else UTM_SOUTH) + int((lon + 180) // 6) % 60
-    return Grid(Affine.scale(pixel_m, -pixel_m), CRS.from_epsg(code))
+def square_grid(image: Grid, area: shapely.Geometry, pixel_m: float) -> Grid:
+    """Return square pixels for an area: on the image's axes if they are true there, or in UTM."""
+    middle = shapely.get_coordinates(area.envelope.centroid)
+    is_square = not image.gcps and image.ground_axes(middle[0])[2] < MAX_SHEAR_DEGREES
+    if is_square and image.distortion(area) < MAX_DISTORTION:
+        return rescaled(image, image.pixel_m(middle[0]), pixel_m)
+    lon, lat = image.to_map(middle, LONLAT)[0]
+    utm = CRS.from_epsg((32601 if lat >= 0 else 32701) + int((lon + 180) // 6) % 60)
+    return Grid(Affine.scale(pixel_m, -pixel_m), utm)

@@ -1,4 +1,4 @@
-"""Finding input files, and matching each image with its labels by name."""
+"""Finding the files and imagery that a user names, and pairing images with labels by name."""
 
 import re
 import unicodedata
@@ -8,10 +8,7 @@ from typing import TypeVar
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery import web
-from navgpt_lite.imagery.raster import (
-    RASTER_SUFFIXES,
-    tiles_in,
-)
+from navgpt_lite.imagery.raster import RASTER_SUFFIXES, is_tile_folder
 from navgpt_lite.imagery.service import is_service, url_template
 from navgpt_lite.imagery.web import is_url
 
@@ -125,11 +122,6 @@ def find_service(images: Paths) -> str | None:
     if len(names) > 1:
         raise UserError("a service is one http(s) URL, with no other image. Build them apart.")
     return url_template(str(names[0]))
-
-
-def is_tile_folder(image: Path | str) -> bool:
-    folder = Path(image).expanduser()
-    return not is_url(image) and folder.is_dir() and any(tiles_in(folder))
 
 
 def image_name(image: Path | str) -> str:

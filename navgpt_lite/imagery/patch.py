@@ -53,12 +53,13 @@ def box_around(points: Points, margin: int = 0) -> Box:
     return left, top, right, bottom
 
 
-def squares(box: Box, side: int) -> Iterator[Box]:
-    """Yield the squares of a grid, fixed at (0, 0), that a box touches."""
+def squares(box: Box, side: int, cut: bool = False) -> Iterator[Box]:
+    """Yield the squares of a grid, fixed at (0, 0), that a box touches, whole or `cut` to it."""
     left, top, right, bottom = box
     for y in range(top - top % side, bottom, side):
         for x in range(left - left % side, right, side):
-            yield x, y, x + side, y + side
+            square = x, y, x + side, y + side
+            yield (cut and overlap(square, box)) or square
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def resample(
         return read(under)
     ratio = max(1, *np.ptp(quad(box), axis=0) / np.ptp(corners(box), axis=0))
     side = max(1, min(int(PIECE_PX / ratio), PIECE_PX if is_aligned else WARP_PX))
-    pieces = [(is_aligned and overlap(square, box)) or square for square in squares(box, side)]
+    pieces = list(squares(box, side, cut=is_aligned))
     patches = [_resample(read, quad(piece), piece, is_aligned, kernel) for piece in pieces]
     whole = Patch.empty(box, patches[0].values.shape[2])
     for piece, patch in zip(pieces, patches, strict=True):

@@ -18,7 +18,6 @@ from pathlib import Path
 import numpy as np
 import rasterio
 import shapely
-from affine import Affine
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from rasterio.control import GroundControlPoint
@@ -27,26 +26,22 @@ from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 from rasterio.transform import RPCTransformer, from_gcps
-from rasterio.windows import Window
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery import web
-from navgpt_lite.imagery.crs import LONLAT, Grid, apply, on_earth, parse_crs, world_grid
-from navgpt_lite.imagery.patch import Box, Mask, Patch, slices, squares
-from navgpt_lite.roads.types import check_resolution
+from navgpt_lite.imagery.crs import LONLAT, Grid, apply, on_earth, world_grid
+from navgpt_lite.imagery.patch import Box, Patch, slices, squares
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".vrt", ".jp2", ".mbtiles", ".png", ".jpg", ".jpeg", ".webp")
-BLOCK_CACHE_BYTES = 384 << 20  # GDAL's default grows with the machine
-OPEN_FILES = 16
-MIN_OVERVIEW_RATIO = 2  # an overview may be aliased, so it is itself reduced at least this much
-MAX_AFFINE_ERROR_PX = 0.5
+GDAL_OPTIONS = {
+    "GDAL_CACHEMAX": 384 << 20,  # bytes; the default grows with the machine
+    # Left alone, GDAL makes up the lost end of a truncated JPEG or PNG.
+    "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
+    "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,
+}
 MAX_ZOOM = 24
-# By EXIF orientation: stored pixels are shown transposed, then mirrored in x, then in y.
-TRANSPOSED, MIRRORED_X, MIRRORED_Y = "5678", "2367", "3478"
 MAX_PIXEL_DEGREES = 1e-3  # smaller pixels are not in metres
 MIN_MAP_COORDINATE = 1000  # nearer to 0, a transform only turns or scales a picture
-TMS_MARK = "tilemapresource.xml"  # gdal2tiles writes it when rows count from the south
-VERSION_HEADERS = ("ETag", "Last-Modified")
 RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 MAX_PLAIN_BANDS = 4  # beyond this, colour tags are a writer's default and cannot be trusted
 
@@ -60,14 +55,8 @@ _OPENER_LOCK = threading.RLock()  # rasterio adds each opener to a table of GDAL
 @contextmanager
 def gdal_reading(name: str | Path) -> Iterator[None]:
     """Run GDAL with bounded memory, and turn its failures into a message about `name`."""
-    options = {
-        "GDAL_CACHEMAX": BLOCK_CACHE_BYTES,
-        # Left alone, GDAL makes up the lost end of a truncated JPEG or PNG.
-        "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
-        "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,
-    }
     try:
-        with rasterio.Env(**options), warnings.catch_warnings():
+        with rasterio.Env(**GDAL_OPTIONS), warnings.catch_warnings():
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
             yield
     except (RasterioError, CRSError) as error:
@@ -88,44 +77,26 @@ class UnknownBands(UserError):
     """Nothing says which of an image's many bands are red, green and blue."""
 
 
-def band_roles(tags: Sequence[ColorInterp], names: Sequence[str | None]) -> list[ColorInterp]:
-    """Return what each band of a file is. Names come first, as tags may be a writer's default."""
-    found = [_COLOUR_NAME.fullmatch((name or "").strip().lower()) for name in names]
-    named = [match and RGB["rgb".index(match[1][0])] for match in found]
-    is_named = all(named.count(colour) == 1 for colour in RGB)
-    roles = []
-    for tag, name, colour in zip(tags, names, named, strict=True):
-        is_default = tag in RGB and (is_named or len(tags) > MAX_PLAIN_BANDS)
-        is_infrared = re.search(r"(?i)nir|infra", name or "")  # band 4 is tagged alpha by default
-        role = ColorInterp.undefined if is_default or is_infrared else tag
-        roles.append(colour if is_named and colour else role)
-    return roles
-
-
 @dataclass(frozen=True)
 class BandChoice:
     given: tuple[int, ...] | None = None  # by --bands
     stored: tuple[int, ...] | None = None  # with a model, for imagery like its dataset's
 
-    def of(self, name: str, roles: Sequence[ColorInterp]) -> tuple[int, ...]:
-        """Return the three bands to read of an image, or the one of a grey or palette image."""
+    def of(self, name: str, count: int, rgb: tuple[int, ...], alphas: list[int]) -> tuple[int, ...]:
+        """Return three bands to read, or one of grey. `rgb` are any that the image declares."""
         if self.given:
-            if max(self.given) > len(roles):
-                raise UserError(
-                    f"{name} has {len(roles)} band(s), so --bands cannot name band "
-                    f"{max(self.given)}."
-                )
+            if (last := max(self.given)) > count:
+                raise UserError(f"{name} has {count} band(s), so --bands cannot name band {last}.")
             return self.given
-        declared = tuple(roles.index(colour) + 1 for colour in RGB if set(RGB) <= set(roles))
-        usable = {band for band, role in enumerate(roles, 1) if role != ColorInterp.alpha}
-        if self.stored and set(self.stored) <= usable and set(self.stored) != set(declared):
+        usable = set(range(1, count + 1)) - set(alphas)
+        if self.stored and set(self.stored) <= usable and set(self.stored) != set(rgb):
             return self.stored
-        if not declared and len(roles) > MAX_PLAIN_BANDS:
+        if not rgb and count > MAX_PLAIN_BANDS:
             raise UnknownBands(
-                f"{name} has {len(roles)} bands. Say which are red, green and blue "
+                f"{name} has {count} bands. Say which are red, green and blue "
                 "(`--bands 5,3,2` for WorldView), or export those three."
             )
-        return declared or ((1, 2, 3) if len(roles) >= 3 else (1,))
+        return rgb or ((1, 2, 3) if count >= 3 else (1,))
 
 
 class Source(ABC):
@@ -134,16 +105,17 @@ class Source(ABC):
     name: str  # for messages; it holds no key
     version: str  # changes when the pixels do
     size: tuple[int, int]
-    bands: tuple[int, ...]
-    channels: int  # of what `read` gives: 1 or 3
-    dtype: np.dtype
+    bands: tuple[int, ...] = (1, 2, 3)
+    channels = 3  # of what `read` gives: 1 for grey
+    dtype: np.dtype = np.dtype(np.uint8)
+    palette: NDArray[np.uint8] | None = None
+    nodata: float | None = None
     grid = Grid()
     declares_crs = False
+    declares_nodata = False  # if so, nothing else is taken for no-data
     is_file = False  # a fault in a file lasts, where a server's may pass
     is_lossy = False
-    palette: NDArray[np.uint8] | None = None
     pixel_m: tuple[float, float] | None = None  # across and down; None: unknown
-    assumed: str | None = None  # what `georeference` had to assume, for a warning
 
     @abstractmethod
     def read(self, box: Box) -> Patch:
@@ -153,106 +125,79 @@ class Source(ABC):
         """Return a version that is quicker to read, and still good for reducing by `factor`."""
         return self
 
-    @cached_property
-    def declares_nodata(self) -> bool:
-        """Whether it marks its no-data itself. A corner tells, as many alpha bands are unused."""
-        xs, ys = ((0, side - 1) for side in self.size)
-        return not all(self.read((x, y, x + 1, y + 1)).present.all() for y in ys for x in xs)
-
     @property
-    def fingerprint(self) -> str:
-        return repr((self.version, self.bands, self.grid.crs, self.pixel_m))
-
-    @property
-    def transform(self) -> Affine:
+    def transform(self) -> rasterio.Affine:
         return self.grid.transform
 
     @property
     def outline(self) -> shapely.Geometry:
         return shapely.box(0, 0, *self.size)
 
-    def georeference(self, crs: CRS | str | None, resolution_m: float | None) -> None:
-        """Find the size of a pixel, using the user's values for what the image does not declare."""
-        check_resolution(resolution_m)
-        middle = np.divide(self.size, 2)
-        x, y = apply(self.transform, middle)
-        own, crs = self.grid.crs, on_earth(parse_crs(crs))
-        is_placed = not self.transform.is_identity
-        if is_placed and not (own or crs or resolution_m):
+    def georeference(self, crs: CRS | None, resolution_m: float | None) -> str | None:
+        """Set `pixel_m`, by the user's values if need be. Return any warning, to follow `name`."""
+        middle, is_placed = np.divide(self.size, 2), not self.transform.is_identity
+        (x, y), crs, warning = apply(self.transform, middle), self.grid.crs or crs, None
+        if is_placed and not (crs or resolution_m):
             units = self.grid.pixel_m(middle)
             if max(units) < MAX_PIXEL_DEGREES and abs(x) <= 360 and abs(y) <= 90:
                 crs = LONLAT
-                self.assumed = (
-                    f"{self.name} has no CRS, so it is taken to be in longitude and latitude. "
-                    "If not, give --crs."
-                )
+                warning = "has no CRS, so it is taken to be in degrees. If not, give --crs."
             elif max(abs(self.transform.c), abs(self.transform.f)) > MIN_MAP_COORDINATE:
                 self.pixel_m = units
-                self.assumed = (
-                    f"{self.name} has no CRS, so its units are taken as metres, {max(units):.3g} "
-                    "a pixel, and its roads are given in pixels. Give --crs to place them."
+                return (
+                    f"has no CRS, so its units are taken as metres, {max(units):.3g} a pixel, and "
+                    "its roads are given in pixels. Give --crs to place them."
                 )
-        if is_placed and (own or crs):
-            self.grid = replace(self.grid, crs=own or crs, middle_x=x)
-            if not np.isfinite(self.grid.ground_axes(middle)).all():
-                raise UserError(
-                    f"{self.name} has {'a wrong' if own else 'no'} CRS: it lies at {x:.2f}, "
-                    f"{y:.2f}, which is nowhere in {self.grid.crs}. Give the file its CRS, or add "
-                    "`--crs EPSG:NUMBER`."
-                )
-            self.pixel_m = self.grid.pixel_m(middle)
+        if not (is_placed and crs):
             if resolution_m:
-                self.assumed = f"{self.name} is georeferenced, so --resolution has no effect on it."
-        elif resolution_m:
-            self.pixel_m = resolution_m, resolution_m
-        elif not self.pixel_m:
-            self.assumed = (
-                f"{self.name} is not georeferenced, so it is taken to be at the model's own "
-                "scale. If not, give --resolution."
+                self.pixel_m = resolution_m, resolution_m
+                return None
+            return (
+                "is not georeferenced, so it is taken to be at the model's own scale. "
+                "If not, give --resolution."
             )
+        self.grid = replace(self.grid, crs=crs, middle_x=x)
+        if not np.isfinite(self.grid.ground_axes(middle)).all():
+            raise UserError(
+                f"{self.name} has a wrong CRS or none: it lies at {x:.2f}, {y:.2f}, which is "
+                f"nowhere in {crs}. Give the file its CRS, or add `--crs EPSG:NUMBER`."
+            )
+        self.pixel_m = self.grid.pixel_m(middle)
+        return "is georeferenced, so --resolution has no effect on it." if resolution_m else warning
 
 
 class ArraySource(Source):
     def __init__(self, image: Image.Image | NDArray, bands: BandChoice) -> None:
-        has_alpha = False
+        alphas = []
         if isinstance(image, Image.Image):
             image = ImageOps.exif_transpose(image)
             if not image.mode.startswith(("I", "F")):
-                has_alpha = image.has_transparency_data
-                image = image.convert("RGBA" if has_alpha else "RGB")
-        given = np.asarray(image)
-        array = np.atleast_3d(given)
-        if given.ndim not in (2, 3) or not array.size or array.shape[2] > min(array.shape[:2]):
-            raise UserError(f"an image array is (height, width[, bands]), not {given.shape}.")
+                image, alphas = image.convert("RGBA"), [4]
+        array = np.atleast_3d(np.asarray(image))
+        if array.ndim != 3 or not 0 < array.shape[2] <= min(array.shape[:2]):
+            raise UserError(f"an image array is (height, width[, bands]), not {array.shape}.")
         height, width, count = array.shape
+        is_rgb = alphas or (count == 3 and array.dtype == np.uint8)
         self.name, self.size = "image", (width, height)
-        roles = [ColorInterp.undefined] * count
-        if has_alpha or (count == len(RGB) and array.dtype == np.uint8):
-            roles = [*RGB, ColorInterp.alpha][:count]
-        self.bands = bands.of(self.name, roles)
+        self.bands = bands.of(self.name, count, (1, 2, 3) if is_rgb else (), alphas)
         values = array.take(np.subtract(self.bands, 1), axis=2)
-        if values.dtype in (bool, np.float16):
-            values = values.astype(np.float32)
-        self.channels, self.dtype = len(self.bands), values.dtype
-        present = array[..., 3] > 0 if has_alpha else np.ones((height, width), bool)
-        self._whole = Patch.of(values, present)
+        self._values = values.astype(np.float32) if values.dtype in (bool, np.float16) else values
+        self._present = array[..., 3] > 0 if alphas else np.isfinite(values).all(axis=2)
+        self.channels, self.dtype = len(self.bands), self._values.dtype
+        self.declares_nodata = not self._present[[0, -1]][:, [0, -1]].all()  # as a file's corners
+        self.version = hashlib.sha256(array.tobytes()).hexdigest() + str(array.shape)
 
     def read(self, box: Box) -> Patch:
         part = slices(box, (0, 0, *self.size))
-        return Patch.of(self._whole.values[part].copy(), self._whole.present[part])
-
-    @cached_property
-    def version(self) -> str:  # type: ignore[override]
-        data = self._whole.values.tobytes() + self._whole.present.tobytes()
-        return repr((self.size, self.dtype, hashlib.sha256(data).hexdigest()))
+        return Patch.of(self._values[part].copy(), self._present[part])
 
 
 class RasterFile(Source):
     is_file = True
-    _overview: tuple[tuple[str, int], ...] = ()  # the option that opens one, if one is read
 
     def __init__(self, path: Path, bands: BandChoice) -> None:
         self.location, self.name = str(path.absolute()), str(path)
+        self._options: dict[str, object] = {}  # for GDAL, to open it with
         if not path.is_file():
             raise UserError(f"there is no image file at {path}. Check the path.")
         check_name(path)
@@ -261,37 +206,67 @@ class RasterFile(Source):
                 raise UserError(f"{path} holds no single image. Export one as a GeoTIFF.")
             self.version = _version_of(file for file in map(Path, raster.files) if file.exists())
             self._describe(raster, bands)
+            # Georeferencing describes the pixels as they are stored.
+            if self.transform.is_identity and raster.tags().get("EXIF_Orientation", "1") != "1":
+                self._options, self._overviews = {"APPLY_ORIENTATION": "YES"}, []
+                with self._opened() as turned:
+                    self.size = turned.width, turned.height
         for sidecar in map(path.with_suffix, (".prj", ".PRJ")):  # GDAL reads them for vectors only
             if sidecar.exists() and not (self.grid.crs or self.transform.is_identity):
                 with gdal_reading(sidecar):
                     crs = CRS.from_user_input(sidecar.read_text("utf-8-sig", errors="replace"))
                 self.grid = Grid(self.transform, on_earth(crs))
 
+    def _describe(self, raster: DatasetReader, bands: BandChoice) -> None:
+        self.grid, self.size = _grid_of(raster, self.name), (raster.width, raster.height)
+        rgb, alphas = _declared_bands(raster.colorinterp, raster.descriptions)
+        self.bands = bands.of(self.name, raster.count, rgb, alphas)
+        if raster.colorinterp[0] == ColorInterp.palette:
+            self.palette = np.array(list(raster.colormap(1).values()), np.uint8)
+        else:
+            self.channels, self.dtype = len(self.bands), np.dtype(raster.dtypes[self.bands[0] - 1])
+        compression = raster.tags(ns="IMAGE_STRUCTURE").get("COMPRESSION", "")
+        self.is_lossy = bool({"JPEG", "WEBP"} & {raster.driver, *compression.split()})
+        self.declares_crs, self.nodata = bool(self.grid.crs), raster.nodata
+        self._alphas = [band for band in alphas if band not in self.bands][-1:]
+        self._has_mask = raster.mask_flag_enums[0] == [MaskFlags.per_dataset]
+        self._overviews = raster.overviews(1)
+
     def read(self, box: Box) -> Patch:
-        (left, top, right, bottom), (width, height) = box, self.size
-        if self._orientation in MIRRORED_X:
-            left, right = width - right, width - left
-        if self._orientation in MIRRORED_Y:
-            top, bottom = height - bottom, height - top
-        rows, columns = (top, bottom), (left, right)
-        stored = (columns, rows) if self._orientation in TRANSPOSED else (rows, columns)
+        left, top, right, bottom = box
+        window, shape = ((top, bottom), (left, right)), (bottom - top, right - left)
         with self._opened() as raster:
-            values, present = self._read(raster, Window.from_slices(*stored))
-        return Patch.of(self._shown(values), self._shown(present))
+            values = np.empty((*shape, len(self.bands)), raster.dtypes[self.bands[0] - 1])
+            planes = raster.read(list(self.bands), values.transpose(2, 0, 1), window)
+            present = np.ones(shape, bool)
+            if self.nodata is not None:
+                present = np.any([plane != self.nodata for plane in planes], axis=0)
+            if self._has_mask:
+                present &= raster.read_masks(1, window=window) > 0
+            for band in self._alphas:
+                present &= raster.read(band, window=window) > 0
+        if self.palette is None:
+            return Patch.of(values, present)
+        colours = self.palette.take(values[..., 0], axis=0, mode="clip")
+        return Patch.of(colours[..., :3], present & (colours[..., 3] > 0))
 
     @cached_property
-    def declares_nodata(self) -> bool:
-        has_value = self._nodata is not None and not self.is_lossy  # JPEG blurs a no-data value
-        return self._has_mask or (bool(self._alphas or has_value) and super().declares_nodata)
+    def declares_nodata(self) -> bool:  # type: ignore[override]
+        """A corner tells, as many alpha bands and no-data values are unused."""
+        has_value = self.nodata is not None and not self.is_lossy  # JPEG blurs a no-data value
+        corners = product(*((0, side - 1) for side in self.size))
+        shown = (self.read((x, y, x + 1, y + 1)).present.all() for x, y in corners)
+        return self._has_mask or (bool(self._alphas or has_value) and not all(shown))
 
     def coarser(self, factor: float) -> Source:
-        levels = [i for i, n in enumerate(self._overviews) if n * MIN_OVERVIEW_RATIO <= factor]
+        # An overview may be aliased, so it is itself reduced by at least half.
+        levels = [level for level, own in enumerate(self._overviews) if 2 * own <= factor]
         if not levels or self.grid.gcps:
             return self
         overview = copy.copy(self)
-        overview._overview = (("overview_level", levels[-1]),)
+        overview._options = {"overview_level": levels[-1]}
         with overview._opened() as raster:
-            overview.size = self._shown_size(raster)
+            overview.size = raster.width, raster.height
         overview.grid = self.grid.scaled(*np.divide(self.size, overview.size).tolist())
         return overview
 
@@ -299,55 +274,13 @@ class RasterFile(Source):
     def _opened(self) -> Iterator[DatasetReader]:
         owner = os.getpid(), threading.get_ident()  # GDAL's handles cannot be shared
         with gdal_reading(self.name):
-            yield _open(self.location, self._overview, self.version, owner)
-
-    def _describe(self, raster: DatasetReader, bands: BandChoice) -> None:
-        self.grid, self._overviews = _grid_of(raster, self.name), raster.overviews(1)
-        exif = raster.tags() | raster.tags(ns="EXIF")
-        tags = band_roles(raster.colorinterp, raster.descriptions)
-        if tags[0] == ColorInterp.palette:
-            self.palette = np.array(list(raster.colormap(1).values()), np.uint8)
-        compression = raster.tags(ns="IMAGE_STRUCTURE").get("COMPRESSION", "")
-        self.is_lossy = bool({"JPEG", "WEBP"} & {raster.driver, *compression.split()})
-        self._has_mask = raster.mask_flag_enums[0] == [MaskFlags.per_dataset]
-        # Georeferencing describes the pixels as they are stored.
-        self._orientation = (self.transform.is_identity and exif.get("EXIF_Orientation")) or "1"
-        self.size = self._shown_size(raster)
-        self.declares_crs, self.bands = bool(self.grid.crs), bands.of(self.name, tags)
-        self.channels = len(self.bands) if self.palette is None else 3
-        self.dtype = np.dtype(raster.dtypes[self.bands[0] - 1] if self.palette is None else "uint8")
-        alphas = [band for band, tag in enumerate(tags, 1) if tag == ColorInterp.alpha]
-        self._alphas = [band for band in alphas if band not in self.bands][-1:]
-        self._nodata = raster.nodata
-
-    def _read(self, raster: DatasetReader, window: Window) -> tuple[NDArray, Mask]:
-        shape, dtype = (window.height, window.width), raster.dtypes[self.bands[0] - 1]
-        values, present = np.empty((*shape, len(self.bands)), dtype), np.ones(shape, bool)
-        planes = raster.read(list(self.bands), values.transpose(2, 0, 1), window)
-        if self._nodata is not None:
-            present = np.any([plane != self._nodata for plane in planes], axis=0)
-        if self._has_mask:
-            present &= raster.read_masks(1, window=window) > 0
-        for band in self._alphas:
-            present &= raster.read(band, window=window) > 0
-        if self.palette is None:
-            return values, present
-        colours = self.palette.take(values[..., 0], axis=0, mode="clip")
-        return colours[..., :3], present & (colours[..., 3] > 0)
-
-    def _shown(self, stored: NDArray) -> NDArray:
-        shown = stored.swapaxes(0, 1) if self._orientation in TRANSPOSED else stored
-        down, across = (-1 if self._orientation in way else 1 for way in (MIRRORED_Y, MIRRORED_X))
-        return shown[::down, ::across]
-
-    def _shown_size(self, raster: DatasetReader) -> tuple[int, int]:
-        return raster.shape if self._orientation in TRANSPOSED else raster.shape[::-1]
+            yield _open(self.location, self.version, owner, **self._options)
 
 
 # A file stays open from window to window, so that GDAL decodes each strip of it once.
-@lru_cache(OPEN_FILES)
-def _open(location: str, options: tuple[tuple[str, int], ...], *_: object) -> DatasetReader:
-    return rasterio.open(location, **dict(options))
+@lru_cache(maxsize=16)
+def _open(location: str, *_: object, **options: object) -> DatasetReader:
+    return rasterio.open(location, **options)
 
 
 close_files = _open.cache_clear
@@ -356,6 +289,20 @@ close_files = _open.cache_clear
 def _version_of(files: Iterable[Path]) -> str:
     stats = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr(stats).encode()).hexdigest()
+
+
+def _declared_bands(
+    tags: Sequence[ColorInterp], names: Sequence[str | None]
+) -> tuple[tuple[int, ...], list[int]]:
+    """Return any red, green and blue bands, and the alpha bands. Tags may be a writer's default."""
+    found = [_COLOUR_NAME.fullmatch((name or "").strip().lower()) for name in names]
+    initials, rgb = [match and match[1][0] for match in found], tuple[int, ...]()
+    if all(initials.count(colour) == 1 for colour in "rgb"):
+        rgb = tuple(initials.index(colour) + 1 for colour in "rgb")
+    elif set(RGB) <= set(tags) and len(tags) <= MAX_PLAIN_BANDS:
+        rgb = tuple(tags.index(colour) + 1 for colour in RGB)
+    alphas = [band for band, tag in enumerate(tags, 1) if tag == ColorInterp.alpha]
+    return rgb, [band for band in alphas if not re.search("(?i)nir|infra", names[band - 1] or "")]
 
 
 def _grid_of(raster: DatasetReader, name: str) -> Grid:
@@ -374,9 +321,8 @@ def _grid_of(raster: DatasetReader, name: str) -> Grid:
     if len(gcps) < 3 or np.linalg.matrix_rank(pixels - pixels[0]) < 2:
         return Grid()
     transform = from_gcps(gcps)
-    fitted = apply(~transform, np.array([(point.x, point.y) for point in gcps]))
-    is_bent = abs(fitted - pixels).max() > MAX_AFFINE_ERROR_PX
-    return Grid(transform, on_earth(crs), gcps=tuple(gcps) if is_bent else ())
+    error_px = abs(apply(~transform, np.array([(point.x, point.y) for point in gcps])) - pixels)
+    return Grid(transform, on_earth(crs), gcps=tuple(gcps) if error_px.max() > 0.5 else ())
 
 
 class RemoteFile(RasterFile):
@@ -385,10 +331,11 @@ class RemoteFile(RasterFile):
     is_file = False
 
     def __init__(self, url: str, bands: BandChoice) -> None:
-        self.name, self.location = web.name_of(url), url
+        self.name, self.location, self._options = web.name_of(url), url, {}
         headers = web.get_range(url, 0, 0).headers
         self._bytes = int(headers.get("Content-Range", "").rpartition("/")[2].strip("*") or 0)
-        self.version = repr((web.digest(url), self._bytes, *map(headers.get, VERSION_HEADERS)))
+        changed = headers.get("ETag"), headers.get("Last-Modified")
+        self.version = repr((web.digest(url), self._bytes, changed))
         with self._opened() as raster:
             self._describe(raster, bands)
 
@@ -403,13 +350,10 @@ class RemoteFile(RasterFile):
 
         # Only GeoTIFF, as other formats can name further files and hosts. It is closed after each
         # read, because rasterio crashes if another thread closes a file that has an opener.
-        options = {"driver": "GTiff", "opener": opener, **dict(self._overview)}
+        options = {"driver": "GTiff", "opener": opener, **self._options}
+        name = f"{self.name} at {web.host_of(self.location)}"
         try:
-            with (
-                _OPENER_LOCK,
-                gdal_reading(f"{self.name} at {web.host_of(self.location)}"),
-                rasterio.open("remote.tif", **options) as raster,
-            ):
+            with _OPENER_LOCK, gdal_reading(name), rasterio.open("remote.tif", **options) as raster:
                 yield raster
         finally:
             if errors:
@@ -420,7 +364,6 @@ class TileFolder(Source):
     """A folder of ZOOM/COLUMN/ROW.png. Its fullest zoom level is read as one image."""
 
     is_file = declares_crs = True
-    declares_nodata = False  # tiles at the edge are often padded, whatever their corners say
 
     def __init__(self, folder: Path, bands: BandChoice) -> None:
         levels: dict[int, dict[tuple[int, int], Path]] = defaultdict(dict)
@@ -428,14 +371,14 @@ class TileFolder(Source):
             levels[zoom][column, row] = path
         zoom = max(levels, key=lambda zoom: (len(levels[zoom]), zoom))
         paths, (columns, rows) = list(levels[zoom].values()), np.transpose(list(levels[zoom]))
-        if (folder / TMS_MARK).exists():
+        if (folder / "tilemapresource.xml").exists():  # gdal2tiles' mark of rows from the south
             rows = 2**zoom - 1 - rows
         if np.ptp(columns) > 2**zoom / 2:  # across the antimeridian
             columns = np.where(columns < 2**zoom / 2, columns + 2**zoom, columns)
         first = RasterFile(paths[0], bands)
         self.name, self.version, self.side = str(folder), _version_of(paths), first.size[0]
-        self.bands, self.channels, self.dtype = first.bands, 3, first.dtype
-        self.palette, self.is_lossy, self._chosen = first.palette, first.is_lossy, bands
+        self.bands, self.dtype, self._chosen = first.bands, first.dtype, bands
+        self.palette, self.is_lossy = first.palette, first.is_lossy
         starts = np.column_stack([columns, rows]) * self.side
         corner = starts.min(axis=0)
         self.size = tuple((np.ptp(starts, axis=0) + self.side).tolist())
@@ -470,3 +413,13 @@ def tiles_in(folder: Path) -> Iterator[tuple[int, int, int, Path]]:
                 zoom, column, row = map(int, names)
                 if zoom <= MAX_ZOOM and max(column, row) < 2**zoom:
                     yield zoom, column, row, path
+
+
+def is_tile_folder(image: Path | str) -> bool:
+    return not web.is_url(image) and any(tiles_in(Path(image).expanduser()))
+
+
+def open_raster(image: Path | str, bands: BandChoice) -> Source:
+    if web.is_url(image):
+        return RemoteFile(image, bands)
+    return (TileFolder if is_tile_folder(image) else RasterFile)(Path(image).expanduser(), bands)

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, partial
 from math import ceil
 from pathlib import Path
@@ -19,35 +19,26 @@ from rasterio.crs import CRS
 from shapely.affinity import translate
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.crs import LONLAT, Grid, rescaled, square_grid
-from navgpt_lite.imagery.mosaic import CELL_PX, CONTEXT_PX, Mosaic, ValueRange, touching
-from navgpt_lite.imagery.pairing import is_tile_folder
-from navgpt_lite.imagery.patch import Box, Mask, moved, overlap, slices, squares
-from navgpt_lite.imagery.raster import (
-    ArraySource,
-    BandChoice,
-    RasterFile,
-    RemoteFile,
-    Source,
-    TileFolder,
-    close_files,
-)
+from navgpt_lite.imagery.crs import LONLAT, Grid, on_earth, parse_crs, rescaled, square_grid
+from navgpt_lite.imagery.mosaic import CELL_PX, INLAND_CELLS, Mosaic, ValueRange, touching
+from navgpt_lite.imagery.patch import Box, Mask, moved, slices, squares
+from navgpt_lite.imagery.raster import ArraySource, BandChoice, Source, close_files, open_raster
 from navgpt_lite.imagery.service import Service, is_service
-from navgpt_lite.imagery.web import is_url
 from navgpt_lite.roads.geometry import Points, clip, transformed
-from navgpt_lite.roads.types import DEFAULT_RESOLUTION_M, Lines, Pixels, TileSpec
+from navgpt_lite.roads.types import DEFAULT_RESOLUTION_M, Lines, Pixels, TileSpec, check_resolution
 
 ImageSource = str | Path | Image.Image | NDArray
 
 BLOCK_PX = 2048
 NEAR_DEGREES = 0.01  # images this near to each other are one mosaic
-MAX_ENLARGEMENT, MAX_REDUCTION = 8, 500
-MIN_SCENE_PX = 4
-DIGEST_WINDOWS = 32  # along the diagonal
+MAX_ENLARGEMENT, MAX_REDUCTION, MIN_SCENE_PX = 8, 500, 4
 MIN_OVERLAP = 0.1  # of the smaller area: the bounds of neighbouring images overlap a little
 MAX_UNCOVERED = 0.02  # the products of one delivery differ by a rim of pixels
 MAX_DISTORTION = 0.25
-AOI_STEP_DEGREES = 0.01
+NOT_GEOREFERENCED = (
+    "{} is not georeferenced, so it has no place in a mosaic or in --aoi. "
+    "Give it a world file, and name its CRS with --crs."
+)
 
 
 class OutsideArea(UserError):
@@ -61,22 +52,62 @@ class Scene:
     """
 
     offset: tuple[float, float] = (0, 0)  # how far the map lies off the imagery; see `shifted`
+    assumed: str | None = None  # a warning of what the image left to be guessed
 
     def __init__(
         self, sources: Sequence[Source], tile: TileSpec, aoi: shapely.Geometry | None = None
     ) -> None:
+        shares: Counter[Hashable] = Counter()  # the grid that covers the most ground is kept
+        for source in sources:
+            shares[source.grid.lattice] += source.outline.area * np.prod(source.pixel_m or 1)
         self.sources, self.tile, self.aoi = sources, tile, aoi
-        self.source, self.pixel_m, self.grid, self._area = _lay_out(sources, tile.resolution_m, aoi)
+        self.source = max(sources, key=lambda source: shares[source.grid.lattice])
+        self.source_m = max(self.source.pixel_m) if self.source.pixel_m else None
+        self.pixel_m = tile.resolution_m or self.source_m
+        self.name = self.source.name + (f" and {len(sources) - 1:,} more" if sources[1:] else "")
+        self.grid, self._area = self._lay_out()
         # A pixel belongs to the scene if its centre does.
         left, top, right, bottom = (ceil(round(side, 4) - 0.5) for side in self._area.bounds)
-        self.origin = left, top
+        self.crs, self.origin = self.grid.crs, (left, top)
         self.width, self.height = max(1, right - left), max(1, bottom - top)
-        self.crs, self.assumed = self.grid.crs, self.source.assumed
-        self.source_m = max(self.source.pixel_m) if self.source.pixel_m else None
-        more = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
-        self.name = self.source.name + more
         self._own_pixels = len(sources) == 1 and not isinstance(self.source, Service)
+        self.source_size = self.source.size if self._own_pixels else (self.width, self.height)
         self._mosaic = self._mosaic_on(self.grid, self._box, 1)
+
+    def _lay_out(self) -> tuple[Grid, shapely.Geometry]:
+        """Return the grid, and the area on it that is to be read."""
+        own, own_m, pixel_m, aoi = self.source.grid, self.source.pixel_m, self.pixel_m, self.aoi
+        if not (own.crs and pixel_m):
+            if aoi is not None:
+                raise UserError(NOT_GEOREFERENCED.format(self.name))
+            grid = rescaled(own, own_m, pixel_m) if own_m and pixel_m else own
+            return grid, grid.shape_from_grid(self.source.outline, own)
+
+        def area_on(grid: Grid) -> shapely.Geometry:
+            if aoi is not None:
+                return grid.shape_from_grid(aoi, Grid(crs=LONLAT))
+            return _union_on(grid, self.sources)
+
+        if aoi is not None:
+            whole = own.shape_to_map(_union_on(own, self.sources), LONLAT)
+            if (aoi := (aoi & whole).buffer(0).segmentize(0.01)).is_empty:
+                span = ",".join(f"{side:.5f}" for side in whole.bounds)
+                raise OutsideArea(
+                    f"--aoi does not touch {self.name}, which spans {span}. "
+                    "An area is WEST,SOUTH,EAST,NORTH, in longitude and latitude."
+                )
+        grid = square_grid(own, area_on(own), pixel_m)
+        if (area := area_on(grid)).is_empty or grid.distortion(area) > MAX_DISTORTION:
+            raise UserError(
+                f"{self.name} spans too much of the globe to be read at one scale. "
+                "Take it in parts, each with its own --aoi."
+            )
+        return grid, area
+
+    def _mosaic_on(self, grid: Grid, extent: Box, factor: float) -> Mosaic:
+        ratios = [(self.pixel_m or 1) / max(s.pixel_m) if s.pixel_m else 1 for s in self.sources]
+        sources = [s.coarser(ratio * factor) for s, ratio in zip(self.sources, ratios, strict=True)]
+        return Mosaic(sources, grid, extent, self.tile)
 
     def __enter__(self) -> Self:
         return self
@@ -95,19 +126,19 @@ class Scene:
         box = moved((int(x), int(y), int(x + width), int(y + height)), *self.origin)
         return self._mosaic.read(box, skipped)
 
-    def read_reduced(self, factor: float, skipped: list[str] | None = None) -> Pixels:
-        """Return the whole scene in pixels `factor` times as wide, which may be under 1."""
-        whole, read = self._whole(factor), self.reduced(factor)
-        pixels = np.zeros((whole[3], whole[2], 3), np.uint8)
-        for square in squares(whole, BLOCK_PX):
-            box = overlap(square, whole) or whole
-            pixels[slices(box, whole)] = read(box, skipped)[0]
-        return pixels
-
-    def reduced(self, factor: float) -> Callable[[Box, list[str] | None], tuple[Pixels, Mask]]:
-        """Return what reads a box of the scene, in pixels `factor` times as wide."""
+    def reduced(self, factor: float) -> Mosaic:
+        """Return the scene in pixels `factor` times as wide, which may be under 1."""
         grid = Grid(self.transform, self.crs, self.grid.middle_x).scaled(factor, factor)
-        return self._mosaic_on(grid, self._whole(factor), factor).read
+        extent = 0, 0, ceil(self.width / factor), ceil(self.height / factor)
+        return self._mosaic_on(grid, extent, factor)
+
+    def read_reduced(self, factor: float, skipped: list[str] | None = None) -> Pixels:
+        mosaic = self.reduced(factor)
+        *_, width, height = whole = mosaic.extent
+        pixels = np.zeros((height, width, 3), np.uint8)
+        for box in squares(whole, BLOCK_PX, cut=True):
+            pixels[slices(box, whole)] = mosaic.read(box, skipped)[0]
+        return pixels
 
     def ends_near(self, point: tuple[float, float], reach_px: float) -> bool:
         """Whether the imagery or the area ends this near, so that a road may go on unseen."""
@@ -123,11 +154,7 @@ class Scene:
         return part
 
     def shifted(self, offset_px: tuple[float, float]) -> Self:
-        """Return the same pixels for a map that lies off them, as an editor's imagery offset does.
-
-        The offset is added to points on their way to the map or the image, and taken off again on
-        their way back.
-        """
+        """Return the same pixels, whose points are moved by an offset on their way to the map."""
         scene = copy.copy(self)
         scene.offset = float(offset_px[0]), float(offset_px[1])
         return scene
@@ -139,7 +166,7 @@ class Scene:
             boxes = shapely.bounds(shapely.get_parts(self.outline(LONLAT)))
             return [",".join(f"{side:.5f}" for side in box) for box in boxes]
         size, digest = self.source.size, hashlib.sha256(repr(self.source.size).encode())
-        for x, y in np.linspace(0, size, DIGEST_WINDOWS, endpoint=False, dtype=int).tolist():
+        for x, y in np.linspace(0, size, 32, endpoint=False, dtype=int).tolist():  # the diagonal
             window = x, y, min(x + CELL_PX, size[0]), min(y + CELL_PX, size[1])
             digest.update(np.sort(self.source.read(window).values).tobytes())  # in any band order
         return [digest.hexdigest()[:16]]
@@ -152,8 +179,7 @@ class Scene:
     @property
     def footprint(self) -> shapely.Geometry:
         """Where there can be imagery, within the area of interest, in the scene's pixels."""
-        inside = self._area & shapely.box(*self._box)
-        return translate(inside, -self.origin[0], -self.origin[1])
+        return translate(self._area & shapely.box(*self._box), -self.origin[0], -self.origin[1])
 
     def outline(self, crs: CRS) -> shapely.Geometry:
         """Return the footprint in `crs`, cut at the antimeridian; empty if that cannot hold it."""
@@ -163,22 +189,18 @@ class Scene:
 
     def fingerprint_of(self, box: Box) -> str:
         """Return a digest that changes whenever the pixels or the footprint of `box` may have."""
-        box = moved(box, *self.origin)
-        margin = CONTEXT_PX + CELL_PX
-        near = touching(self._mosaic.bounds + margin * np.array([-1, -1, 1, 1]), box)
-        images = [(self.sources[i].fingerprint, self._mosaic.groups[i].value_range) for i in near]
+        box, margin = moved(box, *self.origin), (INLAND_CELLS + 1) * CELL_PX
         area = shapely.to_wkt((self._area & shapely.box(*box)).simplify(0.01).normalize(), 1)
-        grid = self.grid.lattice, self.pixel_m
-        return hashlib.sha256(repr((images, grid, box, area)).encode()).hexdigest()
+        facts = [self.grid.lattice, self.pixel_m, box, area]
+        for index in touching(self._mosaic.bounds + margin * np.array([-1, -1, 1, 1]), box):
+            source, value_range = self.sources[index], self._mosaic.groups[index].value_range
+            facts += [source.version, source.bands, source.grid.crs, source.pixel_m, value_range]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @cached_property
     def own_range(self) -> ValueRange | None:
         """The values that would be black and white by the image alone. None: it is 8-bit."""
-        return self._mosaic.groups[0].own_range
-
-    @property
-    def source_size(self) -> tuple[int, int]:
-        return self.source.size if self._own_pixels else (self.width, self.height)
+        return self._mosaic.groups[0].fitting_range(None, self._mosaic.groups[0].boxes)
 
     def to_source(self, roads: Lines) -> Lines:
         """Convert roads to the pixels of the image. A mosaic or a service has only the scene's."""
@@ -206,9 +228,6 @@ class Scene:
     def _box(self) -> Box:
         return moved((0, 0, self.width, self.height), *self.origin)
 
-    def _whole(self, factor: float) -> Box:
-        return 0, 0, ceil(self.width / factor), ceil(self.height / factor)
-
     def _to_source(self, points: Points) -> Points:
         if not self._own_pixels:
             return points + self.offset
@@ -216,13 +235,6 @@ class Scene:
         # The scene's edge may lie half a pixel beyond the image's.
         inside = ((points >= 0) & (points <= (self.width, self.height))).all(axis=1, keepdims=True)
         return np.where(inside & (not any(self.offset)), pixels.clip(0, self.source.size), pixels)
-
-    def _mosaic_on(self, grid: Grid, extent: Box, factor: float) -> Mosaic:
-        def reduced(source: Source) -> Source:
-            own = self.pixel_m / max(source.pixel_m) if self.pixel_m and source.pixel_m else 1
-            return source.coarser(own * factor)
-
-        return Mosaic(list(map(reduced, self.sources)), grid, extent, self.tile)
 
 
 def open_scene(
@@ -239,29 +251,34 @@ def open_scene(
     longitude and latitude, to which the scene is cut. `bands` are read whatever the image says
     of its own, whereas `tile.bands` give way to an image that is evidently of another kind.
     """
-    source = open_source(image, tile, aoi, bands)
-    source.georeference(crs, resolution_m)
-    return Scene([source], tile, aoi)
-
-
-def open_source(
-    image: ImageSource,
-    tile: TileSpec,
-    aoi: shapely.Geometry | None = None,
-    bands: Sequence[int] | None = None,
-) -> Source:
+    check_resolution(resolution_m)
     choice = BandChoice(TileSpec(bands=bands).bands, tile.bands)  # type: ignore[arg-type]
     if not isinstance(image, str | Path):
-        return ArraySource(image, choice)
-    if is_service(image):
+        source: Source = ArraySource(image, choice)
+    elif is_service(image):
         if bands:
             raise UserError("--bands has no effect on an imagery service. Leave it out.")
         service = Service(str(image), aoi, tile.resolution_m or DEFAULT_RESOLUTION_M)
-        return service.at_sharpest_zoom(Service.checked)
-    if is_url(image):
-        return RemoteFile(str(image), choice)
-    kind = TileFolder if is_tile_folder(image) else RasterFile
-    return kind(Path(image).expanduser(), choice)
+        source = service.at_sharpest_zoom(Service.checked)
+    else:
+        source = open_raster(image, choice)
+    warning = source.georeference(on_earth(parse_crs(crs)), resolution_m)
+    if tile.resolution_m and source.pixel_m:
+        _check_scale(source, max(source.pixel_m), tile.resolution_m)
+    scene = Scene([source], tile, aoi)
+    scene.assumed = warning and f"{source.name} {warning}"
+    return scene
+
+
+def _check_scale(source: Source, own_m: float, pixel_m: float) -> None:
+    vanishes = not source.grid.crs and own_m * max(source.size) < MIN_SCENE_PX * pixel_m
+    is_too_fine = pixel_m > own_m * (1 if vanishes else MAX_REDUCTION)
+    if is_too_fine or own_m > MAX_ENLARGEMENT * pixel_m:
+        fault = "fine to reduce" if is_too_fine else "coarse to enlarge"
+        raise UserError(
+            f"{source.name} has pixels of {own_m:,.5g} m, too {fault} to {pixel_m:g} m. Check "
+            "--resolution, which is in metres, or use imagery nearer to that scale."
+        )
 
 
 def open_mosaics(scenes: Sequence[Scene], aoi: shapely.Geometry | None = None) -> list[Scene]:
@@ -269,19 +286,15 @@ def open_mosaics(scenes: Sequence[Scene], aoi: shapely.Geometry | None = None) -
 
     Groups that lie apart share no road, and no one grid would be true to scale for all of them.
     """
-    for scene in scenes:
-        if not scene.crs:
-            raise _not_georeferenced(scene.source, "it has no place in a mosaic")
+    if unplaced := [scene.name for scene in scenes if not scene.crs]:
+        raise UserError(NOT_GEOREFERENCED.format(unplaced[0]))
     outlines = [scene.outline(LONLAT) for scene in scenes]
     across_180 = [translate(outline, 360) for outline in outlines]
     pairs = shapely.STRtree(outlines).query([*outlines, *across_180], "dwithin", NEAR_DEGREES)
     near = nx.from_edgelist((pairs % len(scenes)).T.tolist())  # each is also near itself
     groups = [sorted(group) for group in nx.connected_components(near)]
-    if aoi is not None:
-        groups = [group for group in groups if any((outlines[i] & aoi).area for i in group)]
-    if not groups:
-        name = scenes[0].name if len(scenes) == 1 else "the imagery"
-        raise _outside_aoi(name, shapely.union_all(outlines))
+    if aoi is not None:  # if it touches none, the first says so
+        groups = [one for one in groups if any((outlines[i] & aoi).area for i in one)] or groups
     return [Scene([scenes[i].source for i in group], scenes[0].tile, aoi) for group in groups]
 
 
@@ -320,74 +333,6 @@ def on_valid_ground(lines: Lines, valid: Mask, origin: tuple[int, int] = (0, 0))
     return kept
 
 
-def _lay_out(
-    sources: Sequence[Source], pixel_m: float | None, aoi: shapely.Geometry | None
-) -> tuple[Source, float | None, Grid, shapely.Geometry]:
-    """Return the main image, a scene pixel's size, the grid, and the area on it to be read."""
-    shares: Counter[Hashable] = Counter()
-    for source in sources:
-        shares[source.grid.lattice] += source.outline.area * np.prod(source.pixel_m or 1)
-        _check_scale(source, pixel_m)
-    main = max(sources, key=lambda source: shares[source.grid.lattice])
-    pixel_m = pixel_m or (max(main.pixel_m) if main.pixel_m else None)
-    if not (main.grid.crs and pixel_m):
-        if aoi is not None:
-            raise _not_georeferenced(main, "--aoi cannot be placed on it")
-        grid = rescaled(main.grid, main.pixel_m, pixel_m) if main.pixel_m and pixel_m else main.grid
-        return main, pixel_m, grid, grid.shape_from_grid(main.outline, main.grid)
-
-    lonlat, area = Grid(crs=LONLAT), _area_on(main.grid, sources)
-    if aoi is not None:
-        whole = main.grid.shape_to_map(area, LONLAT)
-        aoi = (aoi & whole).buffer(0).segmentize(AOI_STEP_DEGREES)
-        if aoi.is_empty:
-            raise _outside_aoi(main.name, whole)
-        area = main.grid.shape_from_grid(aoi, lonlat)
-    grid = square_grid(main.grid, _middle_and_corners(area), pixel_m)
-    area = _area_on(grid, sources) if aoi is None else grid.shape_from_grid(aoi, lonlat)
-    if area.is_empty or grid.distortion(_middle_and_corners(area)) > MAX_DISTORTION:
-        raise UserError(
-            f"{main.name} spans too much of the globe to be read at one scale. "
-            "Take it in parts, each with its own --aoi."
-        )
-    return main, pixel_m, grid, area
-
-
-def _not_georeferenced(source: Source, consequence: str) -> UserError:
-    return UserError(
-        f"{source.name} is not georeferenced, so {consequence}. "
-        "Give it a world file, and name its CRS with --crs."
-    )
-
-
-def _outside_aoi(name: str, outline: shapely.Geometry) -> OutsideArea:
-    return OutsideArea(
-        f"--aoi does not touch {name}, which spans {','.join(f'{n:.5f}' for n in outline.bounds)}. "
-        "An area is WEST,SOUTH,EAST,NORTH, in longitude and latitude."
-    )
-
-
-def _check_scale(source: Source, pixel_m: float | None) -> None:
-    if not (pixel_m and source.pixel_m):
-        return
-    own_m = max(source.pixel_m)
-    vanishes = not source.grid.crs and own_m * max(source.size) < MIN_SCENE_PX * pixel_m
-    if pixel_m > own_m * (1 if vanishes else MAX_REDUCTION):
-        raise UserError(
-            f"{source.name} is {own_m * max(source.size):.3g} m across at {own_m:.3g} m a pixel, "
-            f"too fine to reduce to {pixel_m:g} m. Check --resolution, which is in metres."
-        )
-    if own_m > MAX_ENLARGEMENT * pixel_m:
-        raise UserError(
-            f"{source.name} has pixels of {own_m:,.1f} m, too coarse to enlarge to "
-            f"{pixel_m:g} m. Use sharper imagery, or build with a coarser `--resolution`."
-        )
-
-
-def _area_on(grid: Grid, sources: Sequence[Source]) -> shapely.Geometry:
+def _union_on(grid: Grid, sources: Sequence[Source]) -> shapely.Geometry:
     outlines = [grid.shape_from_grid(source.outline, source.grid) for source in sources]
     return shapely.union_all(outlines, grid_size=2**-10)  # rounding leaves no cracks between them
-
-
-def _middle_and_corners(area: shapely.Geometry) -> Points:
-    return shapely.get_coordinates([area.envelope.centroid, area.envelope])[:5]

@@ -7,31 +7,25 @@ import io
 import math
 import random
 import re
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from http import HTTPStatus
-from itertools import filterfalse
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Self, TypeVar
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import numpy as np
-import pyproj
-import requests
 import shapely
 from affine import Affine
-from more_itertools import chunked
 from PIL import Image
-from rasterio.crs import CRS
+from rasterio.crs import epsg_treats_as_latlong, epsg_treats_as_northingeasting
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import cache_folder, replacing
 from navgpt_lite.imagery import web
-from navgpt_lite.imagery.crs import LONLAT, WEB_MERCATOR, WORLD_M, Grid, reproject, world_grid
+from navgpt_lite.imagery.crs import LONLAT, WEB_MERCATOR, WORLD_M, Grid, parse_crs, world_grid
 from navgpt_lite.imagery.patch import Box, Patch, box_around, corners, moved, squares
 from navgpt_lite.imagery.raster import MAX_ZOOM, Source
 from navgpt_lite.terminal import log, track
@@ -44,13 +38,10 @@ MAX_LATITUDE = 85
 MAX_ENLARGEMENT = 1.2  # a zoom level this much coarser than wanted is still sharp enough
 MAX_FALLBACK = 3  # and one this much coarser is used where there is nothing sharper
 SURROUNDINGS_PX = 4096  # windows reach beyond the area
-MAX_REQUESTS = 1_000_000
-CONNECTIONS = 4
-PROBES, MAX_REFUSED_PROBES = 200, 24
-MAX_EXCESS_FAILURES = 12  # a download stops at this many more failures than pictures
+MAX_REQUESTS, CONNECTIONS = 1_000_000, 4
+MAX_EXCESS_FAILURES = 16  # requests stop at this many more failures than pictures
 MAX_GAPS = 500  # or after this many replies without a picture
-MAX_QUOTED = 300
-ADVICE = "Check the URL, its key, and that the service has this place at this resolution."
+REFUSALS = ("HTTP 400", "HTTP 403")  # as for a bad key, but also beyond the coverage
 
 _SUBDOMAIN = re.compile(r"\{(?:s|(\w)-\w|switch:([^,}]+)[^}]*)\}")  # {s}, {a-c} or {switch:a,b}
 _PLACEHOLDER = re.compile(r"\{([-\w@!+]+)\}")
@@ -71,9 +62,7 @@ _FORMS = ("z x y", "z x -y", "quadkey", "bbox", "bbox width height")  # the sets
 _ARCGIS = re.compile(r"/(?:(MapServer|ImageServer)/?|MapServer/export|exportImage)(?=\?|$)")
 _SERVICE = re.compile(r"(?i)\{.+\}|[?&](layers=|tilematrixset=|service=wmt?s)|capabilities\.xml")
 _MERCATOR_CODES = ("3857", "900913", "102100", "102113", "3785")
-_EXCEPTION = re.compile(
-    r"<(?:\w+:)?(?:ServiceException|ExceptionText)\b[^>]*>(?:\s*<!\[CDATA\[)?([^<]*)"
-)
+_EXCEPTION = re.compile(r"<(?:\w+:)?(?:ServiceException|ExceptionText)\b[^>]*>([^<]*)")
 
 
 class NoImagery(UserError):
@@ -141,29 +130,13 @@ def _parameters(url: str) -> dict[str, str]:
     return {name.upper(): value for name, value in parse_qsl(urlsplit(url).query, True)}
 
 
-def _crs_of(template: str) -> tuple[CRS, bool]:
-    """Return the CRS of a service's pictures, and whether its boxes give northing first."""
-    given = _parameters(template) if "{bbox}" in template else {}
-    name = given.get("CRS") or given.get("SRS") or "EPSG:3857"
-    if name.rpartition(":")[2] in _MERCATOR_CODES:
-        return WEB_MERCATOR, False
-    try:
-        crs = pyproj.CRS("OGC:CRS84" if name.upper() == "CRS:84" else name)
-    except pyproj.exceptions.CRSError:
-        raise UserError(f"the URL's CRS {name!r} is unknown. Write one as EPSG:32633.") from None
-    is_swapped = given.get("VERSION", "") >= "1.3" and crs.axis_info[0].direction == "north"
-    return CRS.from_user_input(crs), is_swapped
-
-
 class Service(Source):
     """The coarsest zoom level that is sharp enough, around an area in longitude and latitude.
 
     `download` and `picture` take boxes of `world`, the grid of the whole level.
     """
 
-    channels, bands, dtype = 3, (1, 2, 3), np.dtype(np.uint8)
     declares_crs = True
-    declares_nodata = False  # pictures at the edge of the coverage are often padded
 
     def __init__(
         self, url: str, aoi: shapely.Geometry | None, resolution_m: float, wms_px: int = WMS_PX
@@ -171,53 +144,53 @@ class Service(Source):
         self.url, self.name = url_template(url), web.host_of(url)
         if aoi is None:
             raise UserError(f"{self.name} is a service. Say where: --aoi WEST,SOUTH,EAST,NORTH.")
+        given = _parameters(self.url) if "{bbox}" in self.url else {}
+        code = given.get("CRS") or given.get("SRS") or "3857"
+        is_mercator = code.rpartition(":")[2] in _MERCATOR_CODES
+        self.crs = WEB_MERCATOR if is_mercator else parse_crs(code, "the URL's CRS")
+        y_first = epsg_treats_as_latlong(self.crs) or epsg_treats_as_northingeasting(self.crs)
+        self._is_swapped = y_first and given.get("VERSION", "") >= "1.3"
         _, south, _, north = aoi.bounds
-        if max(-south, north) > MAX_LATITUDE:
+        self._place = Grid(crs=self.crs).from_map(shapely.get_coordinates(aoi), LONLAT)[0]
+        if max(-south, north) > MAX_LATITUDE or not np.isfinite(self._place).all():
             raise UserError(
-                f"--aoi has latitudes beyond {MAX_LATITUDE}, where services have no tiles. "
-                "Check that longitude comes first."
+                f"--aoi lies beyond latitude {MAX_LATITUDE} or outside {self.crs}, where "
+                f"{self.name} has no pictures. Check that longitude comes first."
             )
         self.aoi, self.wanted_m = aoi, resolution_m
         self.side = wms_px if "{width}" in self.url else XYZ_PX
-        self.crs, self._is_swapped = _crs_of(self.url)
         self._absent: set[Path] = set()  # cache files for which the service has no picture
-        self._served: str | None = None  # one that gave a picture
-        self._opening: int | None = time.time_ns()  # tells this run's warnings from another's
-        self._zoom_0_m = WORLD_M / XYZ_PX * math.cos(math.radians((south + north) / 2))
-        zoom = math.ceil(math.log2(self._zoom_0_m / resolution_m / MAX_ENLARGEMENT))
+        self._served: str | None = None  # a URL that gave a picture
+        self._run = time.time_ns()  # tells this run's warnings from another's; 0: it gives none
+        zoom_0_m = WORLD_M / XYZ_PX * math.cos(math.radians((south + north) / 2))
+        zoom = math.ceil(math.log2(zoom_0_m / resolution_m / MAX_ENLARGEMENT))
         zoom = min(max(zoom, 0), MAX_ZOOM)
-        if self.crs != WEB_MERCATOR:  # it has no levels, so it is asked for the very resolution
-            self._zoom_0_m = resolution_m * 2**zoom
-        self._set_zoom(zoom)
+        # Another CRS has no levels, so it is asked for the very resolution.
+        self._set_level(zoom, zoom_0_m / 2**zoom if is_mercator else resolution_m)
 
-    def _set_zoom(self, zoom: int) -> None:
-        self.zoom, self.resolution_m = zoom, self._zoom_0_m / 2**zoom
-        self._has_fallback = zoom and 2 * self.resolution_m <= MAX_FALLBACK * self.wanted_m
-        places = reproject(shapely.get_coordinates(self.aoi), LONLAT, self.crs)
-        if not np.isfinite(places).all():
-            raise UserError(f"the area lies nowhere in {self.crs}, which the URL names.")
-        pixels, rows = world_grid(XYZ_PX << zoom).transform, (0, XYZ_PX << zoom)
+    def _set_level(self, zoom: int, resolution_m: float) -> None:
+        self.zoom, self.resolution_m = zoom, resolution_m
+        self._has_fallback = zoom and 2 * resolution_m <= MAX_FALLBACK * self.wanted_m
+        pixels = world_grid(XYZ_PX << zoom).transform
         if self.crs != WEB_MERCATOR:
-            across_m, down_m = Grid(crs=self.crs).pixel_m(places[0])  # of a unit of the CRS
-            pixels = Affine.scale(self.resolution_m / across_m, -self.resolution_m / down_m)
-            rows = -sys.maxsize, sys.maxsize
-        self.world = Grid(pixels, self.crs, places[0, 0])
+            across_m, down_m = Grid(crs=self.crs).pixel_m(self._place)  # of a unit of the CRS
+            pixels = Affine.scale(resolution_m / across_m, -resolution_m / down_m)
+        self.world = Grid(pixels, self.crs, self._place[0])
         self._area = self.world.shape_from_grid(self.aoi, Grid(crs=LONLAT))
         left, top, right, bottom = box_around(shapely.get_coordinates(self._area), SURROUNDINGS_PX)
-        top, bottom = max(top, rows[0]), min(bottom, rows[1])
+        if self.crs == WEB_MERCATOR:
+            top, bottom = max(top, 0), min(bottom, XYZ_PX << zoom)
         self._corner, self.size = (left, top), (right - left, bottom - top)
-        self.grid = self.world.moved(left, top)
-        self.version = repr((web.digest(self.url), pixels[:6]))
-
-    def coarser(self, factor: float) -> Self:
-        level = self._zoomed_out(min(int(math.log2(max(factor, 1))), self.zoom))
-        if level.zoom != self.zoom:
-            level._opening = None  # the gaps in an overlay are not worth a warning
-        return level
+        self.grid, self.version = self.world.moved(left, top), f"{web.digest(self.url)} {pixels!r}"
 
     def _zoomed_out(self, steps: int) -> Self:
         level = copy.copy(self)
-        level._set_zoom(self.zoom - steps)
+        level._set_level(self.zoom - steps, self.resolution_m * 2**steps)
+        return level
+
+    def coarser(self, factor: float) -> Self:
+        level = self._zoomed_out(steps := min(int(math.log2(max(factor, 1))), self.zoom))
+        level._run = 0 if steps else self._run  # the gaps in an overlay are not worth a warning
         return level
 
     def at_sharpest_zoom(self, use: Callable[[Self], T]) -> T:
@@ -233,9 +206,7 @@ class Service(Source):
     def _warn_of_gap(self, where: str) -> None:
         gap = f"{self.name} gives no imagery at zoom {self.zoom} for {where}"
         coarser = f"so zoom {self.zoom - 1} is tried, at {2 * self.resolution_m:.2g} m a pixel"
-        outcome = coarser if self._has_fallback else "which is left out"
-        if self._opening:
-            _warn_once(f"{gap}, {outcome}.", self._opening)
+        _warn_once(f"{gap}, {coarser if self._has_fallback else 'which is left out'}.", self._run)
 
     def read(self, box: Box) -> Patch:
         pixels = np.array(self._filled(moved(box, *self._corner)))
@@ -243,12 +214,11 @@ class Service(Source):
 
     def _filled(self, box: Box) -> Image.Image:
         """Fetch a box. Tiles of the area that have no imagery are taken from a coarser level."""
-        tiles = list(squares(box, self.side))
-        if faults := self._fetch(tiles):
+        if faults := self._fetch(tiles := list(squares(box, self.side))):
             raise self._error(faults)
         whole = self.picture(box)
-        for tile in filterfalse(self._is_cached, tiles):
-            if self._area.intersects(shapely.box(*tile)):
+        for tile in tiles:
+            if not self._is_cached(tile) and self._area.intersects(shapely.box(*tile)):
                 self._warn_of_gap("part of the area")
                 if self._has_fallback:
                     part = self._zoomed_out(1)._filled(box_around(corners(tile) / 2))
@@ -268,21 +238,17 @@ class Service(Source):
         """Refuse too large an area, and a level that shows nothing of it."""
         self._check_size(self._area.area, "Give a smaller --aoi.")
         low, high = np.reshape(self._area.bounds, (2, 2))
-        points = np.random.default_rng(0).uniform(low, high, (100 * PROBES, 2))
-        points = points[shapely.contains_xy(self._area, *points.T)][:PROBES]
-        points = np.vstack([self._area.representative_point().coords, points]).astype(int).tolist()
-        tiles = [next(squares((x, y, x + 1, y + 1), self.side)) for x, y in points]
-        probes, faults = list(dict.fromkeys(tiles)), []
-        # It takes two pictures to tell a placeholder.
-        neighbour = [moved(probes[0], self.side, 0)] * (len(probes) == 1)
-        for batch in chunked(probes, CONNECTIONS):
-            faults += self._fetch(batch + neighbour)
-            if served := next(filter(self._is_cached, batch), None):
-                self._served = self._url(served)
-                return self
-            if len(faults) >= MAX_REFUSED_PROBES or not all(map(_is_refusal, faults)):
-                break
-        raise self._error(faults)
+        points = np.random.default_rng(0).uniform(low, high, (20_000, 2))
+        inside = points[shapely.contains_xy(self._area, *points.T)][:MAX_GAPS]
+        corners = np.vstack([self._area.representative_point().coords, inside]) // self.side
+        boxes = (np.hstack([corners, corners + 1]).astype(int) * self.side).tolist()
+        tiles = list(dict.fromkeys(map(tuple, boxes)))
+        # It takes two pictures to tell a placeholder, so an area of one tile needs its neighbour.
+        faults = self._fetch(tiles if tiles[1:] else [*tiles, moved(tiles[0], self.side, 0)], 2)
+        if not (served := next(filter(self._is_cached, tiles), None)):
+            raise self._error(faults)
+        self._served = self._url(served)
+        return self
 
     def download(self, boxes: Sequence[Box]) -> list[bool]:
         """Cache the pictures of many boxes, and say which are whole. A few failures only warn."""
@@ -295,20 +261,19 @@ class Service(Source):
         if len(faults) > len(cached) or (tiles and not cached):
             raise self._error(faults)
         if faults:
-            log.warning(
-                f"{len(faults):,} requests failed ({faults[-1]}), and their tiles are left out. "
-                "Run again to retry them."
-            )
+            log.warning(f"{len(faults):,} requests failed ({faults[-1]}). Run again to retry them.")
         return [cached.issuperset(squares(box, self.side)) for box in boxes]
 
-    def _fetch(self, tiles: Sequence[Box], is_bulk: bool = False) -> list[str]:
-        """Cache those tiles that the service has, and return why any requests failed."""
-        files = {tile: self._file(tile) for tile in tiles}
-        needed = [t for t, file in files.items() if not (file in self._absent or file.exists())]
+    def _fetch(
+        self, tiles: list[Box], enough: float = math.inf, is_bulk: bool = False
+    ) -> list[str]:
+        """Cache the tiles that the service has, or `enough` of them. Return why any failed."""
+        needed = [t for t in tiles if not self._is_cached(t)]
         pictures, faults = len(tiles) - len(needed), list[str]()
         if is_bulk:
             log.info(f"{len(needed):,} requests to {self.name}; {pictures:,} more are cached.")
-        if not needed:
+        needed = [tile for tile in needed if self._file(tile) not in self._absent]
+        if not needed or pictures >= enough:
             return faults
         with ThreadPool(CONNECTIONS) as pool:  # of daemons, so Ctrl-C does not wait for a server
             replies = pool.imap_unordered(lambda tile: (tile, self._ask(tile)), needed)
@@ -316,20 +281,21 @@ class Service(Source):
             for count, (tile, reply) in enumerate(shown):
                 if isinstance(reply, str):
                     faults.append(reply)
-                elif reply and _cache(files[tile], reply):
+                elif reply and _cache(self._file(tile), reply):
                     pictures, self._served = pictures + 1, self._url(tile)
                 else:
-                    self._absent.add(files[tile])
-                # The one picture may be a placeholder.
-                is_empty = is_bulk and count >= MAX_GAPS and pictures <= 1
-                if is_empty or len(faults) >= MAX_EXCESS_FAILURES + pictures * is_bulk:
+                    self._absent.add(self._file(tile))
+                is_empty = (
+                    is_bulk and count >= MAX_GAPS and pictures <= 1
+                )  # one may be a placeholder
+                if is_empty or pictures >= enough or len(faults) >= MAX_EXCESS_FAILURES + pictures:
                     break
         return faults
 
     def _ask(self, tile: Box) -> bytes | str | None:
         """Request a tile. A refusal means no imagery if the key still gets another picture."""
         reply = _request(self._url(tile))
-        if _is_refusal(reply) and self._served:
+        if self._served and isinstance(reply, str) and reply.startswith(REFUSALS):
             return None if isinstance(_request(self._served), bytes) else reply
         return reply
 
@@ -360,47 +326,33 @@ class Service(Source):
             )
 
     def _error(self, faults: list[str]) -> UserError:
-        if not faults:
-            return NoImagery(
-                f"{self.name} has no imagery here: it answers 404, 204 or always the same "
-                f"picture. {ADVICE}"
-            )
-        return (NoImagery if all(map(_is_refusal, faults)) else UserError)(
-            f"{len(faults):,} request(s) to {self.name} failed ({faults[-1]}). {ADVICE} "
-            "What arrived is cached, so running again resumes."
+        cause = faults[-1] if faults else "it answers 404, 204 or always the same picture"
+        return (NoImagery if all(fault.startswith(REFUSALS) for fault in faults) else UserError)(
+            f"{self.name} gives no imagery here ({cause}). Check the URL, its key, and that the "
+            "service has this place at this resolution. Running again resumes from the cache."
         )
 
 
-def _is_refusal(reply: object) -> bool:
-    """Say whether a request failed as it does with a bad key, but also beyond the coverage."""
-    return isinstance(reply, str) and reply.startswith(("HTTP 400", "HTTP 403"))
-
-
 @lru_cache
-def _warn_once(message: str, _opening: int) -> None:
-    log.warning(message)
+def _warn_once(message: str, run: int) -> None:
+    if run:
+        log.warning(message)
 
 
 def _request(url: str) -> bytes | str | None:
     """Return the picture, or why the request failed, or None if the service has none."""
-
-    def is_whole(reply: requests.Response) -> bool:
-        return reply.status_code != HTTPStatus.OK or _is_picture(reply.content)
-
     try:
-        reply = web.get(url, is_whole)
+        reply = web.get(url, lambda reply: reply.status_code != 200 or _is_picture(reply.content))
     except ConnectionError as error:
         return str(error)
-    if reply.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.NO_CONTENT):
+    if reply.status_code in (204, 404):
         return None
-    fault = f"HTTP {reply.status_code}"
-    if reply.status_code == HTTPStatus.OK:
-        if _is_picture(reply.content):
-            return reply.content
-        fault = "the reply is not a whole image"
-    found = _EXCEPTION.search(reply.content.decode(errors="replace"))  # a WMS or WMTS explains
-    words = " ".join(html.unescape(found[1]).replace("]]>", "").split()) if found else ""
-    return fault + (words and f": {web.redact(words, url)[:MAX_QUOTED]}")
+    if reply.status_code == 200 and _is_picture(reply.content):
+        return reply.content
+    fault = "the reply is not a whole image" if reply.ok else f"HTTP {reply.status_code}"
+    text = re.sub(r"<!\[CDATA\[|\]\]>", "", reply.content.decode(errors="replace"))
+    words = " ".join(html.unescape(" ".join(_EXCEPTION.findall(text))).split())  # a WMS explains
+    return fault + (words and f": {web.redact(words, url)[:300]}")
 
 
 def _is_picture(data: bytes) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
-from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import PurePosixPath
 from typing import TypeGuard
@@ -24,13 +23,11 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.terminal import log
 
 USER_AGENT = f"navgpt_lite/{version('navgpt_lite')}"
-ATTEMPTS = 4
+ATTEMPTS, TIMEOUT_S = 4, 30
 FIRST_WAIT_S = 0.5  # doubles with each attempt
 LONG_WAIT_S, MAX_WAIT_S = 3, 300
-TIMEOUT_S = 30
 RETRIED = {408, 429, *range(500, 600)}
 BLOCK_BYTES, CACHED_BLOCKS = 256 << 10, 256
-MIN_KEY_LENGTH = 4
 
 # The parameters that say who asks, and not what is asked for.
 _CREDENTIAL = re.compile(
@@ -95,22 +92,19 @@ def get_range(url: str, first: int, last: int) -> requests.Response:
     """Return the reply that holds these bytes of a file, both included."""
 
     def is_whole(reply: requests.Response) -> bool:
-        return reply.status_code != HTTPStatus.PARTIAL_CONTENT or len(reply.content) > last - first
+        return reply.status_code != 206 or len(reply.content) > last - first
 
     try:
         with get(url, is_whole, f"bytes={first}-{last}") as reply:
-            if reply.status_code == HTTPStatus.PARTIAL_CONTENT and is_whole(reply):
+            if reply.status_code == 206 and is_whole(reply):
                 return reply
         fault = "it is not served in ranges" if reply.ok else f"HTTP {reply.status_code}"
-        is_busy = reply.status_code in {*RETRIED, HTTPStatus.PARTIAL_CONTENT}
     except ConnectionError as error:
-        fault, is_busy = str(error), True
+        fault = str(error)
     raise UserError(
-        f"{host_of(url)} is busy or out of reach ({fault}), so {name_of(url)} cannot be read now. "
-        "Run again later: finished work is kept."
-        if is_busy
-        else f"{name_of(url)} at {host_of(url)} cannot be read ({fault}). Check the URL and its "
-        "key, or download the file. A service's URL has {z}, {x} and {y}, or LAYERS=."
+        f"{name_of(url)} at {host_of(url)} cannot be read ({fault}). If the server is busy, run "
+        "again later: finished work is kept. Otherwise check the URL and its key, or download the "
+        "file. A service's URL has {z}, {x} and {y}, or LAYERS=."
     )
 
 
@@ -190,8 +184,7 @@ def redact(text: str, url: str) -> str:
     parts = urlsplit(url)
     values = [value for name, value in parse_qsl(parts.query) if name.lower() not in _PUBLIC]
     values += map(unquote, [*parts.path.split("/"), parts.username or "", parts.password or ""])
-    for value in sorted(values, key=len, reverse=True):
-        if len(value) >= MIN_KEY_LENGTH:
-            for form in (value, quote(value), quote_plus(value)):
-                text = text.replace(form, "...")
+    forms = {form for value in values for form in (value, quote(value), quote_plus(value))}
+    for form in sorted(forms, key=len, reverse=True):
+        text = text.replace(form, "...") if len(form) > 3 else text  # no key is so short
     return text

@@ -123,6 +123,16 @@ def test_declared_nodata_is_not_valid_except_for_specks_of_shadow(tmp_path):
         assert not valid[64:128, 64:128].any() and (~valid).sum() == 64 * 64
 
 
+def test_specks_of_a_white_nodata_value_stay_white(tmp_path):
+    pixels = draw_scene()
+    pixels[100:104, 100:104] = pixels[200, 30] = 255
+    for collar_px in 0, 64:
+        pixels[:collar_px] = 255
+        shown, valid = read(write_raster(tmp_path / f"{collar_px}.tif", pixels, nodata=255))
+        assert np.array_equal(shown[collar_px:], pixels[collar_px:])
+        assert valid[collar_px:].all() and not valid[:collar_px].any()
+
+
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif"])
 def test_a_truncated_image_is_named(tmp_path, suffix):
     path, good = tmp_path / f"cut{suffix}", write_raster(tmp_path / "good.tif", draw_scene())
@@ -134,7 +144,7 @@ def test_a_truncated_image_is_named(tmp_path, suffix):
 
 
 def test_imagery_far_too_coarse_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"30\.0 m, too coarse"):
+    with pytest.raises(UserError, match="30 m, too coarse"):
         read(write_raster(tmp_path / "a.tif", draw_scene(), ORIGIN @ Affine.scale(30)))
 
 

@@ -114,11 +114,12 @@ def test_a_prj_in_latin_1_is_read_and_a_moved_world_file_is_a_change(tmp_path):
     Image.fromarray(draw_scene()).save(path := tmp_path / "a.png")
     wkt = CRS.from_user_input(UTM).to_wkt().replace("UTM zone", "Réseau")
     path.with_suffix(".prj").write_text(wkt, "latin-1")
-    sources = []
+    scenes, prints = [], []
     for east in 500_000.5, 499_990.5:
         path.with_suffix(".pgw").write_text(f"1\n0\n0\n-1\n{east}\n5299999.5\n")
-        sources.append(open_scene(path, METRE).source)
-    assert sources[0].grid.crs == UTM and sources[0].fingerprint != sources[1].fingerprint
+        scenes.append(open_scene(path, METRE))
+        prints.append(scenes[-1].fingerprint_of((0, 0, 64, 64)))
+    assert scenes[0].crs == UTM and prints[0] != prints[1]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

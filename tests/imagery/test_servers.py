@@ -83,7 +83,7 @@ def test_a_wms_is_asked_in_the_crs_that_it_names(server):
         ("/WMTSCapabilities.xml", "WMTS with LAYER="),
         ("/wmts/EPSG:2056/{TileMatrix}/{TileCol}/{TileRow}", "EPSG:2056, and only tiles in Web"),
         ("/wmts?crs=EPSG:2056&layers=ortho&tileMatrixSet=swiss", "EPSG:2056, and only"),
-        (WMS + "&CRS=EPSG:1", "is unknown"),
+        (WMS + "&CRS=EPSG:1", "names no CRS"),
     ],
 )
 def test_a_url_that_cannot_place_its_pictures_is_refused_unasked(server, form, message):
@@ -160,7 +160,7 @@ def test_a_cog_waits_as_told_and_asks_again_for_a_cut_reply(server, cog, monkeyp
 def test_a_busy_server_is_not_a_damaged_cog(server, cog):
     scene = open_scene(cog, METRE)
     server.status = lambda path: 503
-    with pytest.raises(UserError, match=r"busy .*HTTP 503") as error:
+    with pytest.raises(UserError, match=r"HTTP 503.* is busy") as error:
         scene.read(0, 0, 512, 512)
     assert KEY not in str(error.value)
     server.status = lambda path: 200
