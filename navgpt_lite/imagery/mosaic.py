@@ -65,7 +65,6 @@ class Mosaic:
             members[keys[-1]].append(source)
         groups = {key: AlignedImages(own, grid, extent, tile) for key, own in members.items()}
         self.groups, self.bounds = [groups[key] for key in keys], shapely.bounds(outlines)
-        self.extent = extent
 
     def read(self, box: Box, skipped: list[str] | None) -> tuple[Pixels, Mask]:
         """Return a box's pixels and which are valid."""

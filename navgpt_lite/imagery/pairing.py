@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery import web
 from navgpt_lite.imagery.raster import RASTER_SUFFIXES, is_tile_folder
 from navgpt_lite.imagery.service import is_service, url_template
-from navgpt_lite.imagery.web import is_url
+from navgpt_lite.imagery.web import host_of, is_url, name_of
 
 Paths = str | Path | Sequence[str | Path]
 Named = TypeVar("Named", bound=str | Path)
@@ -20,6 +19,7 @@ SPACENET_CHIP = re.compile(
     rf"(aoi_\d+_[a-z]+(?:_(?!(?:{_PRODUCT})_)[a-z]+(?=_))*).*_((?:img|chip)\d+)", re.IGNORECASE
 )
 LISTED_NAMES = 3
+OVERLAY_SUFFIX = ".overlay.png"
 
 _ROLE = "sat|img|images?|rgb|masks?|labels?|gt|map|roads?"
 _AFFIX = re.compile(rf"^(?:(?:{_ROLE})[_\- .])+|(?:[_\- .](?:{_ROLE}))+$")
@@ -34,11 +34,8 @@ def find_files(paths: Paths, suffixes: tuple[str, ...]) -> list[Path]:
             raise UserError(f"there is no file or folder at {path}. Check the path.")
         files = [path]
         if path.is_dir():
-            files = [
-                file
-                for file in sorted(path.iterdir())
-                if file.suffix.lower() in suffixes and not file.name.startswith(".")
-            ]
+            shown = [file for file in sorted(path.iterdir()) if not file.name.startswith(".")]
+            files = [file for file in shown if file.suffix.lower() in suffixes]
         if not files:
             raise UserError(
                 f"{path} holds no file that ends in {', '.join(suffixes)}. "
@@ -95,9 +92,6 @@ def listed(paths: Iterable[Path | str]) -> str:
     return ", ".join(names[:LISTED_NAMES]) + more
 
 
-OVERLAY_SUFFIX = ".overlay.png"
-
-
 def find_images(paths: Paths) -> list[Path | str]:
     """Return the images named, once each. A z/x/y folder is one image, and a URL stays a str."""
     found: dict[Path | str, Path | str] = {}
@@ -128,4 +122,4 @@ def image_name(image: Path | str) -> str:
     """Return a file's name or a service's host, which holds no key."""
     if not is_url(image):
         return Path(image).name
-    return web.host_of(str(image)) if is_service(image) else web.name_of(str(image))
+    return host_of(str(image)) if is_service(image) else name_of(str(image))

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, partial
 from math import ceil
 from pathlib import Path
@@ -126,18 +126,17 @@ class Scene:
         box = moved((int(x), int(y), int(x + width), int(y + height)), *self.origin)
         return self._mosaic.read(box, skipped)
 
-    def reduced(self, factor: float) -> Mosaic:
-        """Return the scene in pixels `factor` times as wide, which may be under 1."""
+    def reduced(self, factor: float) -> Callable[[Box, list[str] | None], tuple[Pixels, Mask]]:
+        """Return what reads a box of the scene in pixels `factor` times as wide."""
         grid = Grid(self.transform, self.crs, self.grid.middle_x).scaled(factor, factor)
         extent = 0, 0, ceil(self.width / factor), ceil(self.height / factor)
-        return self._mosaic_on(grid, extent, factor)
+        return self._mosaic_on(grid, extent, factor).read
 
     def read_reduced(self, factor: float, skipped: list[str] | None = None) -> Pixels:
-        mosaic = self.reduced(factor)
-        *_, width, height = whole = mosaic.extent
-        pixels = np.zeros((height, width, 3), np.uint8)
+        whole = 0, 0, ceil(self.width / factor), ceil(self.height / factor)
+        read, pixels = self.reduced(factor), np.zeros((whole[3], whole[2], 3), np.uint8)
         for box in squares(whole, BLOCK_PX, cut=True):
-            pixels[slices(box, whole)] = mosaic.read(box, skipped)[0]
+            pixels[slices(box, whole)] = read(box, skipped)[0]
         return pixels
 
     def ends_near(self, point: tuple[float, float], reach_px: float) -> bool:

@@ -240,9 +240,8 @@ class Service(Source):
         low, high = np.reshape(self._area.bounds, (2, 2))
         points = np.random.default_rng(0).uniform(low, high, (20_000, 2))
         inside = points[shapely.contains_xy(self._area, *points.T)][:MAX_GAPS]
-        corners = np.vstack([self._area.representative_point().coords, inside]) // self.side
-        boxes = (np.hstack([corners, corners + 1]).astype(int) * self.side).tolist()
-        tiles = list(dict.fromkeys(map(tuple, boxes)))
+        points = np.vstack([self._area.representative_point().coords, inside]).astype(int).tolist()
+        tiles = [*dict.fromkeys(next(squares((x, y, x + 1, y + 1), self.side)) for x, y in points)]
         # It takes two pictures to tell a placeholder, so an area of one tile needs its neighbour.
         faults = self._fetch(tiles if tiles[1:] else [*tiles, moved(tiles[0], self.side, 0)], 2)
         if not (served := next(filter(self._is_cached, tiles), None)):
@@ -264,9 +263,7 @@ class Service(Source):
             log.warning(f"{len(faults):,} requests failed ({faults[-1]}). Run again to retry them.")
         return [cached.issuperset(squares(box, self.side)) for box in boxes]
 
-    def _fetch(
-        self, tiles: list[Box], enough: float = math.inf, is_bulk: bool = False
-    ) -> list[str]:
+    def _fetch(self, tiles: list[Box], enough: float = np.inf, is_bulk: bool = False) -> list[str]:
         """Cache the tiles that the service has, or `enough` of them. Return why any failed."""
         needed = [t for t in tiles if not self._is_cached(t)]
         pictures, faults = len(tiles) - len(needed), list[str]()
@@ -285,10 +282,11 @@ class Service(Source):
                     pictures, self._served = pictures + 1, self._url(tile)
                 else:
                     self._absent.add(self._file(tile))
-                is_empty = (
-                    is_bulk and count >= MAX_GAPS and pictures <= 1
-                )  # one may be a placeholder
-                if is_empty or pictures >= enough or len(faults) >= MAX_EXCESS_FAILURES + pictures:
+                # Many requests outlive a few failures, and a probe outlives a few refusals.
+                is_patient = is_bulk or all(fault.startswith(REFUSALS) for fault in faults)
+                max_faults = MAX_EXCESS_FAILURES + pictures if is_patient else 0
+                is_empty = is_bulk and count >= MAX_GAPS and pictures < 2  # or a placeholder
+                if is_empty or pictures >= enough or len(faults) > max_faults:
                     break
         return faults
 
