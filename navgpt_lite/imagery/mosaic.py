@@ -258,8 +258,8 @@ def _has_blank_cell(patch: Patch) -> bool:
 
 def _cells(mask: Mask) -> Mask:
     """Return the cells in which every pixel is set."""
-    rows = mask.reshape(-1, CELL_PX, mask.shape[1]).all(axis=1)
-    return rows.reshape(len(rows), -1, CELL_PX).all(axis=2)
+    rows = np.logical_and.reduce(mask.reshape(-1, CELL_PX, mask.shape[1]), axis=1)
+    return np.logical_and.reduce(rows.reshape(len(rows), -1, CELL_PX), axis=2)
 
 
 def dilated(mask: Mask) -> Mask:

@@ -208,9 +208,9 @@ class RasterFile(Source):
             self._describe(raster, bands)
             # Georeferencing describes the pixels as they are stored.
             if self.transform.is_identity and raster.tags().get("EXIF_Orientation", "1") != "1":
-                self._options, self._overviews = {"APPLY_ORIENTATION": "YES"}, []
+                self._options = {"APPLY_ORIENTATION": "YES"}
                 with self._opened() as turned:
-                    self.size = turned.width, turned.height
+                    self.size, self._overviews = turned.shape[::-1], turned.overviews(1)
         for sidecar in map(path.with_suffix, (".prj", ".PRJ")):  # GDAL reads them for vectors only
             if sidecar.exists() and not (self.grid.crs or self.transform.is_identity):
                 with gdal_reading(sidecar):

@@ -20,7 +20,7 @@ import numpy as np
 import shapely
 from affine import Affine
 from PIL import Image
-from rasterio.crs import epsg_treats_as_latlong, epsg_treats_as_northingeasting
+from rasterio.crs import CRS, epsg_treats_as_latlong, epsg_treats_as_northingeasting
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import cache_folder, replacing
@@ -38,7 +38,7 @@ MAX_LATITUDE = 85
 MAX_ENLARGEMENT = 1.2  # a zoom level this much coarser than wanted is still sharp enough
 MAX_FALLBACK = 3  # and one this much coarser is used where there is nothing sharper
 SURROUNDINGS_PX = 4096  # windows reach beyond the area
-MAX_REQUESTS, CONNECTIONS = 1_000_000, 4
+MAX_REQUESTS, MAX_PROBES, CONNECTIONS = 1_000_000, 200, 4
 MAX_EXCESS_FAILURES = 16  # requests stop at this many more failures than pictures
 MAX_GAPS = 500  # or after this many replies without a picture
 REFUSALS = ("HTTP 400", "HTTP 403")  # as for a bad key, but also beyond the coverage
@@ -147,7 +147,7 @@ class Service(Source):
         given = _parameters(self.url) if "{bbox}" in self.url else {}
         code = given.get("CRS") or given.get("SRS") or "3857"
         is_mercator = code.rpartition(":")[2] in _MERCATOR_CODES
-        self.crs = WEB_MERCATOR if is_mercator else parse_crs(code, "the URL's CRS")
+        self.crs: CRS = WEB_MERCATOR if is_mercator else parse_crs(code, "the URL's CRS")
         y_first = epsg_treats_as_latlong(self.crs) or epsg_treats_as_northingeasting(self.crs)
         self._is_swapped = y_first and given.get("VERSION", "") >= "1.3"
         _, south, _, north = aoi.bounds
@@ -238,8 +238,8 @@ class Service(Source):
         """Refuse too large an area, and a level that shows nothing of it."""
         self._check_size(self._area.area, "Give a smaller --aoi.")
         low, high = np.reshape(self._area.bounds, (2, 2))
-        points = np.random.default_rng(0).uniform(low, high, (20_000, 2))
-        inside = points[shapely.contains_xy(self._area, *points.T)][:MAX_GAPS]
+        points = np.random.default_rng(0).uniform(low, high, (100 * MAX_PROBES, 2))
+        inside = points[shapely.contains_xy(self._area, *points.T)][:MAX_PROBES]
         points = np.vstack([self._area.representative_point().coords, inside]).astype(int).tolist()
         tiles = [*dict.fromkeys(next(squares((x, y, x + 1, y + 1), self.side)) for x, y in points)]
         # It takes two pictures to tell a placeholder, so an area of one tile needs its neighbour.
