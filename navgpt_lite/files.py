@@ -47,24 +47,26 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 
     The folder is locked while in use, so that a later command can tell if it was abandoned.
     """
+    root = None
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _clear_abandoned(target.parent)
         root = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=target.parent))
-    except OSError as error:
-        raise _unwritable(target, error.strerror) from None
-    try:
         with FileLock(root / "lock"):
             (root / "new").mkdir()  # only now may others try the lock
             yield root / "new"
     except Exception as error:
-        causes = [cause for cause in NO_ROOM if cause in str(error)]
-        is_full = causes or shutil.disk_usage(target.parent).free < FULL_BYTES
-        if is_full and not isinstance(error, UserError):
-            raise _unwritable(target, (causes or NO_ROOM)[0]) from None
-        raise
+        causes = [cause for cause in NO_ROOM if cause in str(error)] if root else [str(error)]
+        is_unwritable = causes or shutil.disk_usage(target.parent).free < FULL_BYTES
+        if isinstance(error, UserError) or not is_unwritable:
+            raise
+        raise UserError(
+            f"could not write {target}: {(causes or NO_ROOM)[0]}. If the disk is full, free some "
+            "space and run the same command again. Otherwise choose another place."
+        ) from None
     finally:
-        _remove(root)
+        if root:
+            _remove(root)
 
 
 @cache  # a folder of many files, such as a cache, is too slow to search at every write
@@ -82,10 +84,3 @@ def _remove(root: Path) -> None:
         if not (root.parent / old.name).exists():
             old.rename(root.parent / old.name)
     shutil.rmtree(root, ignore_errors=True)
-
-
-def _unwritable(target: Path, cause: str | None) -> UserError:
-    return UserError(
-        f"could not write {target}: {cause}. If the disk is full, free some space and run the "
-        "same command again. Otherwise choose another place."
-    )

@@ -80,8 +80,8 @@ def run(args: argparse.Namespace) -> None:
 
     results: list[dict[str, Any]] = []
     with open_workers(args.model, args.workers, args.scheduler) as workers:
-        batch = Batch(workers, jobs, options, args.colour_by, results.append if args.json else show)
-        check = batch.run()
+        batch = Batch(workers, jobs, options, args.colour_by)
+        check = batch.run(results.append if args.json else show)
     if args.json:
         whole = {"images": results, "errors": batch.faults} | (check.as_dict() if check else {})
         print(json.dumps(whole, indent=2))

@@ -5,7 +5,7 @@ from geodata import captions_of
 
 from navgpt_lite import build_dataset
 from navgpt_lite.imagery.scene import open_scene
-from navgpt_lite.mapping.region import KnownMap
+from navgpt_lite.mapping.region import KnownMap, MapOptions
 from navgpt_lite.roads.conflation import KnownLines, conflate
 from navgpt_lite.roads.geometry import length
 from navgpt_lite.roads.types import Road, TileSpec
@@ -61,11 +61,11 @@ KNOWN_TWINS = [
 def test_a_known_map_in_another_form_is_completed_as_its_twin(shared, clean, other, layer):
     root = shared / "data/faults/open"
     with open_scene(root / "tiger/s.tif", TileSpec()) as scene:
-        plain = KnownMap([root / "ways-without-nodes/plain.osm"], [scene]).on(scene)
+        plain = KnownMap(MapOptions([root / "ways-without-nodes/plain.osm"]), [scene]).on(scene)
     drawn = [Road(road.line[:, ::-1]) for road in plain]  # they cross the map everywhere
 
     def completed(path, layer=None):
-        known = KnownMap([root / path], [scene], layer=layer).on(scene)
+        known = KnownMap(MapOptions([root / path], layer), [scene]).on(scene)
         roads, junctions = conflate(drawn, KnownLines(known, 8), overpasses=False)
         return len(roads), len(junctions), round(sum(length(road.line) for road in roads), -1)
 

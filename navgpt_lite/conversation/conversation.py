@@ -35,7 +35,7 @@ from navgpt_lite.mapping.road_map import NOTHING_DRAWN, PRESENCE_ONLY, RoadMap
 from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Pixels, Point, Prediction, Predictor, Road
-from navgpt_lite.vectors.export import from_scene
+from navgpt_lite.vectors.export import SceneRoads, from_scene
 from navgpt_lite.vectors.formats import FORMATS, around
 
 MAX_WHOLE_TILES = 1000  # in area: a larger image is a job for `predict`
@@ -123,12 +123,12 @@ class Conversation:
         """
         query = Query("route", places=(Place(start, lonlat), Place(end, lonlat)))
         table = self.table(self._scope(query))
-        if table.drawn.prediction.unlocated:
+        if table.drawn.unlocated:
             raise UserError(NOTHING_DRAWN)
         if not (legs := table.select(query)):
             raise UserError("no roads join those two places. Pick two on joined roads.")
         (way,) = inherit([one_line(legs)], list(map(bare, legs)), math.inf)
-        return RoadMap(table.view.scene, Prediction([way]), box=table.view.box)
+        return RoadMap(SceneRoads(table.view.scene, [way]), table.view.box)
 
     def ask(self, question: str) -> str:
         """Return the answer to a question."""
@@ -223,7 +223,7 @@ class Conversation:
             self.reader.forget("unknown")
             return Reply(reason)
         table = self.table(self._scope(query))
-        if table.drawn.prediction.unlocated:
+        if table.drawn.unlocated:
             is_plain = query == Query("presence")
             return Reply(ROAD_FOUND + f", and cannot tell more: {PRESENCE_ONLY}." * (not is_plain))
         found = Measurement(query, table)

@@ -18,8 +18,7 @@ from navgpt_lite.conversation.query import COMPARISONS, Filter, Query, Rank
 from navgpt_lite.conversation.view import METRES, Part, Place, View
 from navgpt_lite.conversation.vocabulary import Legend, spoken
 from navgpt_lite.errors import UserError
-from navgpt_lite.mapping.chunk import is_tile
-from navgpt_lite.mapping.mapper import Mapper
+from navgpt_lite.mapping.mapper import Mapper, is_tile
 from navgpt_lite.mapping.seams import REACH_SHARE
 from navgpt_lite.roads.conflation import as_one_network
 from navgpt_lite.roads.geometry import clip, ends, from_shapely, length, to_shapely, vertices
@@ -47,7 +46,7 @@ class RoadTable:
     def __init__(self, view: View, mapper: Mapper, legend: Legend) -> None:
         self.view, self.legend, scene = view, legend, view.scene
         self.drawn = mapper.roads(None if is_tile(scene) else view.box)
-        self.roads, self.has_known = self.drawn.prediction.roads, mapper.known is not None
+        self.roads, self.has_known = self.drawn.part.roads, mapper.known is not None
         self._named = cache(lambda name: self.passing(self.roads, [Filter("name", name)]))
         self._trace = cache(Mapper(mapper.model, scene).trace)
         if mapper.known is not None:

@@ -12,10 +12,10 @@ import shapely
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT
 from navgpt_lite.imagery.scene import Scene
-from navgpt_lite.mapping.chunk import PixelBox
-from navgpt_lite.mapping.road_map import RoadMap
+from navgpt_lite.mapping.seams import PixelBox
 from navgpt_lite.roads.geometry import Points, length
-from navgpt_lite.roads.types import Line, Lines, Pixels, Point, Prediction, Road
+from navgpt_lite.roads.types import Line, Lines, Pixels, Point, Road
+from navgpt_lite.vectors.export import SceneRoads
 
 PICTURE_SIDES = {"left": (-1, 0), "right": (1, 0), "top": (0, -1), "bottom": (0, 1)}
 COMPASS_SIDES = {"west": (-1, 0), "east": (1, 0), "north": (0, -1), "south": (0, 1)}
@@ -139,7 +139,7 @@ class View:
         """Return lengths as `predict` measures them, or in the image file's pixels."""
         if (unit := self.unit(unit)) == "px":
             return list(map(length, self.scene.to_source(lines)))
-        own = RoadMap(self.scene, Prediction(list(map(Road, lines)))).lengths
+        own = SceneRoads(self.scene, list(map(Road, lines))).lengths
         unit_m = 1 if self.scene.crs else self.scene.source_m or 1
         return [value * unit_m / METRES[unit] for value in own]
 

@@ -8,8 +8,7 @@ model, and no worse than the last round.
 
 import hashlib
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -22,15 +21,9 @@ from navgpt_lite.dataset.scenes import SYMMETRIES, dihedral_pixels, tile_roads
 from navgpt_lite.dataset.storage import Row, make_row, open_dataset, write_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import cache_folder, replacing
-from navgpt_lite.mapping.check import (
-    Plot,
-    SceneLabels,
-    Trial,
-    has_enough_hidden,
-    metres_beside,
-    run_trial,
-    sample_plots,
-)
+from navgpt_lite.mapping import check
+from navgpt_lite.mapping.check import Plot, SceneLabels, Trial, run_trial, sample_plots
+from navgpt_lite.mapping.mapper import OnStep
 from navgpt_lite.model.hub import MANIFEST
 from navgpt_lite.model.pointer.head import PointerHead
 from navgpt_lite.recipe import DataRecipe, Recipe, TrainRecipe
@@ -54,8 +47,6 @@ MIN_SCORE = 0.01  # a model that scores less is of no use, however blind the giv
 CALIBRATION = 1.4, -0.6, -0.6  # as in `mapper`; fitted on models adapted to Dubai training scenes
 NO_BETTER = "no-better"  # a file that saves trying again
 
-OnStep = Callable[[float], object]  # told the share that is done, and may raise to stop
-
 
 def adapt(
     model: Predictor,
@@ -71,7 +62,7 @@ def adapt(
     """
     plots = sample_plots(labels, HIDDEN_SHARE, PLOTS)
     known_m = sum(plot.pixel_m * length(line) for plot in plots for line in plot.shown)
-    if known_m < MIN_LEARNED_M or not has_enough_hidden(plots):
+    if known_m < MIN_LEARNED_M or not check.has_enough_hidden(plots):
         raise UserError(
             "the map is too small or too sparse to learn from: that takes about "
             f"{MIN_LEARNED_M // 1000} km of roads and some dozens of junctions on the imagery."
@@ -83,82 +74,61 @@ def adapt(
     folder = output.with_name(f"{output.name}-{key}") if output else work / "adapter"
     if not (folder.exists() or (work / NO_BETTER).exists()):
         log.info("Adapting the model to the known roads.")
-        _train_rounds(model, plots, work, folder, on_step)
+        if best := _train_rounds(model, plots, work / "rounds", on_step):
+            with replacing(folder) as draft:
+                shutil.copytree(best, draft)
+        else:
+            (work / NO_BETTER).touch()
+        shutil.rmtree(work / "rounds")
     if not folder.exists():
         raise UserError("learning from the map did not make the model better.")
     return folder, SavedModel.open(folder).manifest.training["hidden_recall"]
 
 
-def _train_rounds(
-    model: Predictor, plots: list[Plot], work: Path, out: Path, on_step: OnStep
-) -> None:
-    """Write the best round's adapter to `out`, if that is better than the given `model`."""
-    trial, best, parent = run_trial(model, plots), None, Path(model.source or "").name
+def _train_rounds(given: Predictor, plots: list[Plot], work: Path, on_step: OnStep) -> Path | None:
+    """Return the best round's adapter, if that is better than the `given` model."""
+    trial, best, start = run_trial(given, plots), None, given.source
     to_beat = MIN_GAIN * max(trial.score, MIN_SCORE)
-
-    def report(rounds_done: int, share: float) -> None:
-        on_step((rounds_done + share) / len(ROUNDS))
-
-    for number, rates in enumerate(ROUNDS):
-        data, output = work / f"data-{number}", work / f"round-{number}"
+    for number in range(len(ROUNDS)):
+        data, run, adapter = (work / f"{name}-{number}" for name in ("data", "run", "adapter"))
         if not data.exists():
-            write_dataset(data, model.tile, _crops(model, plots, trial.proposed, number))
-        if (output / MANIFEST).exists():
-            trial = run_trial(model := load_model(output), plots)
+            write_dataset(data, given.tile, _crops(given, plots, trial.proposed, number))
+        if (adapter / MANIFEST).exists():
+            model = load_model(adapter)
+            model.manifest = given.manifest  # so its proposals are rated as before the interruption
+            trial = run_trial(model, plots)
         else:
-            model, trial = _train(model, data, output, plots, rates, partial(report, number))
+            tiles = DataRecipe(path=str(data))
+            continued = given.recipe.model_copy(update={"start_from": start})
+            recipe = Recipe(output=run, model=continued, data=tiles, train=TRAINING)
+            trial = _train(given, recipe, number, plots, adapter, on_step)
         log.info(f"Round {number + 1} finds {trial.recall:.0%} of the hidden roads.")
         if trial.score > to_beat:
-            best = SavedModel.open(output), trial.recall
-            to_beat = max(to_beat, trial.score / MIN_GAIN)
+            best, to_beat = adapter, max(to_beat, trial.score / MIN_GAIN)
         elif best:
             break
-    if best:
-        saved, recall = best
-        with replacing(out) as draft:
-            draft.mkdir()
-            for name in saved.manifest.files:
-                shutil.copy(saved.repo.folder / name, draft)
-            record = {
-                "model": saved.manifest.model.model_copy(update={"start_from": parent}),
-                "training": saved.manifest.training
-                | {"hidden_recall": recall, "calibration": CALIBRATION},
-            }
-            (draft / MANIFEST).write_text(saved.manifest.model_copy(update=record).text(), "utf-8")
-    else:
-        (work / NO_BETTER).touch()
-    for scratch in [*work.glob("data-*"), *work.glob("round-*")]:
-        shutil.rmtree(scratch)
+        start = str(adapter)
+    return best
 
 
 def _train(
-    start: Predictor,
-    data: Path,
-    output: Path,
-    plots: list[Plot],
-    rates: Sequence[float],
-    on_step: OnStep,
-) -> tuple[Predictor, Trial]:
+    given: Predictor, recipe: Recipe, number: int, plots: list[Plot], out: Path, on_step: OnStep
+) -> Trial:
     """Train one round, and save it with the label rate that suits the hidden roads best."""
-    recipe = Recipe(
-        output=output,
-        model=start.recipe.model_copy(update={"start_from": start.source}),
-        data=DataRecipe(path=str(data)),
-        train=TRAINING,
-    )
     with claim_folder(recipe):
-        plan = Plan(recipe, dataset := open_dataset(data))
+        plan = Plan(recipe, dataset := open_dataset(recipe.data.names[0]))
         with ready_to_train(plan) as model:
-            Trainer(model, plan).fit(on_step)
+            Trainer(model, plan).fit(lambda share: on_step((number + share) / len(ROUNDS)))
             head, trials = cast(PointerHead, model.head), {}
-            for rate in rates:
+            for rate in ROUNDS[number]:
                 head.set_label_rate(rate)
                 trials[rate] = run_trial(model, plots)
         head.set_label_rate(rate := max(trials, key=lambda rate: trials[rate].score))
+        model.recipe = model.recipe.model_copy(update={"start_from": given.source})
         record = {"train": TRAINING.model_dump(), "provenance": dataset.provenance}
-        save_adapter(model, output, record)
-    model.source = str(output)
-    return model, trials[rate]
+        record |= {"hidden_recall": trials[rate].recall, "calibration": CALIBRATION}
+        save_adapter(model, out, record)
+    return trials[rate]
 
 
 def _crops(
@@ -167,8 +137,8 @@ def _crops(
     """Yield a tile for each place in a batch, most of them around a random point of a road."""
     labels, size_px = [], model.tile.size_px
     for plot, roads in zip(plots, proposed, strict=True):
-        roads = [r for r in roads if not metres_beside([r.line], plot.rejected, plot.pixel_m)]
-        labels.append(lines_of(with_pseudo_labels(model, list(map(Road, plot.shown)), roads)))
+        new = [r for r in roads if not check.metres_beside([r.line], plot.rejected, plot.pixel_m)]
+        labels.append(lines_of(with_pseudo_labels(model, list(map(Road, plot.shown)), new)))
     points = [to_pieces(plot.shown, size_px / 16)[0].mean(axis=1) for plot in plots]
     counts, rng = np.array(list(map(len, points))), np.random.default_rng(seed)
     count = TRAINING.batch_size * (TRAINING.max_steps or 0)

@@ -24,8 +24,7 @@ from more_itertools import peekable
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.pairing import OVERLAY_SUFFIX, find_images, image_name, listed
 from navgpt_lite.imagery.scene import Scene
-from navgpt_lite.mapping.chunk import Chunk, ChunkRoads, is_tile
-from navgpt_lite.mapping.mapper import Mapper
+from navgpt_lite.mapping.mapper import Chunk, ChunkRoads, Mapper, is_tile
 from navgpt_lite.mapping.region import MapOptions, Region
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, MapCheck, Overlay, Summary
 from navgpt_lite.mapping.workers import Workers
@@ -89,10 +88,7 @@ def plan(paths: list[str], out: str | None, merged: str | None, known: list[Path
     counts = Counter(map(str.casefold, stems))
     if len(jobs) > 1 and (twins := [stem for stem in stems if counts[stem.casefold()] > 1]):
         raise UserError(f"images named {listed(twins)} would share their outputs. Map them apart.")
-    if len(jobs) > 1 and whole:
-        raise UserError("--merged takes one image or mosaic. Give --out one file, as new.gpkg.")
-    for job in jobs:
-        check_names(job, known)
+    check_names(jobs, known)
     for path in dict.fromkeys(path for job in jobs for path in job.outputs):
         if path.with_name(path.name + REVIEW_SUFFIX).exists():
             raise UserError(f"{path} holds the roads that a review accepted. Use another name.")
@@ -103,31 +99,26 @@ def plan(paths: list[str], out: str | None, merged: str | None, known: list[Path
     return jobs
 
 
-def check_names(job: Job, known: list[Path]) -> None:
+def check_names(jobs: list[Job], known: list[Path]) -> None:
     """Refuse outputs that clash with each other or with the known map."""
-    if job.merged and not known:
+    inputs, roads, merged = {path.resolve() for path in known}, jobs[0].roads, jobs[0].merged
+    if merged and len(jobs) > 1:
+        raise UserError("--merged takes one image or mosaic. Give --out one file, as new.gpkg.")
+    if merged and not known:
         raise UserError("--merged joins the new roads to a map. Name that map with --known.")
-    if job.merged and not format_of(job.merged).can_merge:
-        raise UserError(f"{job.merged} could not tell known roads from new. End it with .gpkg.")
-    if job.roads and job.merged and job.roads.resolve() == job.merged.resolve():
-        raise UserError(f"--out and --merged both name {job.roads}. Give each its own.")
-    for path in job.outputs:
-        if path.resolve() in {one.resolve() for one in known}:
-            raise UserError(f"{path} is the known map, which is never changed. Use another name.")
+    if merged and not format_of(merged).can_merge:
+        raise UserError(f"{merged} could not tell known roads from new. End it with .gpkg.")
+    if merged and roads and roads.resolve() == merged.resolve():
+        raise UserError(f"--out and --merged both name {roads}. Give each its own.")
+    if clashes := [path for job in jobs for path in job.outputs if path.resolve() in inputs]:
+        raise UserError(f"{clashes[0]} is the known map, which is never changed. Use another name.")
 
 
 class Batch:
-    """The jobs of one call. `report` gets each scene's caption or summary, and its figures."""
+    """The jobs of one call, with all their images opened."""
 
-    def __init__(
-        self,
-        workers: Workers,
-        jobs: list[Job],
-        options: MapOptions,
-        colour_by: str,
-        report: Callable[[dict[str, Any]], object],
-    ) -> None:
-        self._colour_by, self._report, learned = colour_by, report, workers.labels.attributes
+    def __init__(self, workers: Workers, jobs: list[Job], options: MapOptions, colour_by: str):
+        self._colour_by, learned = colour_by, workers.labels.attributes
         if colour_by and colour_by not in learned:
             names = ", ".join(learned) or "none"
             raise UserError(f"the model has no attribute {colour_by!r}. It has: {names}.")
@@ -150,11 +141,11 @@ class Batch:
                     "Add --out roads.geojson, or --out FOLDER."
                 )
 
-    def run(self) -> MapCheck | None:
-        """Check the model on the known map, and then write each job's files."""
+    def run(self, report: Callable[[dict[str, Any]], object]) -> MapCheck | None:
+        """Check the model, write each job's files, and `report` each scene's caption or figures."""
         if not self._jobs:
             return None
-        first = self._jobs[0][0]
+        first, self._report = self._jobs[0][0], report
         check = self._region.check(first.overlay and first.overlay.with_name("adapter"))
         self._progress = AreaProgress([mapper.scene for _, own in self._jobs for mapper in own])
         self._queue = peekable(self._start_chunks())

@@ -57,13 +57,10 @@ class Plot:
 
     image: Image.Image  # RGBA, transparent where there is no imagery
     scene: Scene  # the part of one that it was read from
+    pixel_m: float
     shown: Lines
     hidden: Lines
     rejected: Lines
-
-    @property
-    def pixel_m(self) -> float:
-        return pixel_metres(self.scene)
 
 
 class Trial(NamedTuple):
@@ -73,11 +70,7 @@ class Trial(NamedTuple):
     seen: float | None  # the share of the known length that it detects
     recall: float | None  # the share of the hidden length that it found
     score: float  # recall squared over the drawn length, which ranks models as F1 would
-
-    @property
-    def is_poor(self) -> bool:
-        pairs = (self.seen, MIN_SEEN), (self.recall, MIN_RECALL)
-        return any(share is not None and share < enough for share, enough in pairs)
+    is_poor: bool  # the model should be adapted
 
 
 def sample_plots(
@@ -97,11 +90,8 @@ def sample_plots(
     count *= max(1, int(PLOT_TILES**2 / max([1, *tiles])))
     order = np.argsort(np.arange(len(boxes)) * GOLDEN_SHARE % 1)[: 4 * count]
     plots = (_read_plot(one, box, hidden_share) for one, box in (boxes[n] for n in order))
-
-    def is_fit(plot: Plot) -> bool:
-        return bool(plot.shown or plot.hidden if with_roads else plot.image.getbbox())
-
-    return list(islice((plot for plot in plots if is_fit(plot)), count))
+    fit = (p for p in plots if (p.shown or p.hidden if with_roads else p.image.getbbox()))
+    return list(islice(fit, count))
 
 
 def run_trial(model: Predictor, plots: Sequence[Plot]) -> Trial:
@@ -110,7 +100,7 @@ def run_trial(model: Predictor, plots: Sequence[Plot]) -> Trial:
     for plot in track(plots, "Checking on the known roads"):
         scene = open_scene(plot.image, TileSpec(model.tile.size_px, model.tile.resolution_m))
         mapper = Mapper(model, scene, list(map(Road, plot.shown)))
-        proposed.append(mapper.roads().prediction.roads)
+        proposed.append(mapper.roads().part.roads)
         drawn = lines_of(proposed[-1])
         sides = plot.shown, lines_of(mapper.unseen), plot.hidden, drawn
         lengths_m = [plot.pixel_m * sum(map(length, lines)) for lines in sides]
@@ -120,7 +110,8 @@ def run_trial(model: Predictor, plots: Sequence[Plot]) -> Trial:
     seen = 1 - unseen_m / shown_m if shown_m >= MIN_KNOWN_M else None
     # The digits head is shown no known roads, so the hidden ones tell what it sees of them all.
     seen = seen if model.recipe.head == "pointer" else recall
-    return Trial(proposed, seen, recall, found_m**2 / max(1, hidden_m * drawn_m))
+    is_poor = (seen is not None and seen < MIN_SEEN) or (recall is not None and recall < MIN_RECALL)
+    return Trial(proposed, seen, recall, found_m**2 / max(1, hidden_m * drawn_m), is_poor)
 
 
 def has_enough_hidden(plots: Sequence[Plot]) -> bool:
@@ -203,9 +194,10 @@ def _read_plot(labels: SceneLabels, box: list[int], hidden_share: float) -> Plot
     start = np.random.default_rng([len(lines), abs(left), abs(top)]).random()
     is_hidden = np.diff((start + hidden_share * np.arange(len(lines) + 1)) // 1) > 0
     # A line that doubles a shown one could never be proposed, so it stays shown too.
-    pieces, owners = to_pieces(lines, reach_px := REACH_M / pixel_metres(labels.scene))
+    pixel_m = pixel_metres(labels.scene)
+    pieces, owners = to_pieces(lines, reach_px := REACH_M / pixel_m)
     copies = find_copies(pieces, pieces[~is_hidden[owners]], reach_px)[0]
     is_hidden &= 2 * np.bincount(owners[copies], minlength=len(lines)) < np.bincount(owners)
     shown, hidden = (list(compress(lines, chosen)) for chosen in (~is_hidden, is_hidden))
     image = Image.fromarray(np.dstack([pixels, valid * np.uint8(255)]))
-    return Plot(image, labels.scene.crop(*box), shown, hidden, rejected)
+    return Plot(image, labels.scene.crop(*box), pixel_m, shown, hidden, rejected)

@@ -119,26 +119,19 @@ class Region:
         if outside:
             log.info(f"Left out {len(outside):,} image(s) outside --aoi.")
 
-        self.known_map = None
-        if options.known and (scenes := [scene for own in grouped for scene in own]):
-            self.known_map = KnownMap(
-                options.known, scenes, options.crs, options.layer, options.where
-            )
+        scenes = list(chain(*grouped))
+        self.known_map = KnownMap(options, scenes) if options.known and scenes else None
         self.groups: list[list[Mapper]] = [[] for _ in groups]
-        for mappers, scenes in zip(self.groups, grouped, strict=True):
+        for mappers, own in zip(self.groups, grouped, strict=True):
             with self.noting_faults():
-                mappers += [self._mapper(scene) for scene in scenes]
+                mappers += [self._mapper(scene) for scene in own]
         if self.known_map and self.mappers:
             self.known_map.check_used()
+        self.known_files = self.known_map.files if self.known_map else []  # to be merged with
 
     @property
     def mappers(self) -> list[Mapper]:
         return [mapper for group in self.groups for mapper in group]
-
-    @property
-    def known_files(self) -> list[RoadFile]:
-        """What has been read of the known map, for it to be merged with."""
-        return self.known_map.files if self.known_map else []
 
     def check(self, adapter: Path | None = None) -> MapCheck | None:
         """Test the model on the known map, allow for the map's offset, and adapt if need be.
@@ -164,7 +157,7 @@ class Region:
         return self._adapted(check, adapter) if trial.is_poor else check
 
     def _labels(self) -> list[SceneLabels]:
-        return [SceneLabels(one.scene, one.surface_lines, []) for one in self.mappers]
+        return [SceneLabels(one.scene, one.known_lines.lines, []) for one in self.mappers]
 
     def remap(self, model: Predictor, shift_m: Point | None = None) -> None:
         """Draw with another model from now on, or for a map that lies `shift_m` off."""
@@ -259,20 +252,14 @@ class KnownMap:
     Pixels fit any image, so one that is not georeferenced gets only the file named after it.
     """
 
-    def __init__(
-        self,
-        paths: list[Path],
-        scenes: Sequence[Scene],
-        crs: str | None = None,
-        layer: Layers = None,
-        where: str | None = None,
-    ) -> None:
-        self._paths, self._crs, self._near = paths, parse_crs(crs), None
+    def __init__(self, options: MapOptions, scenes: Sequence[Scene]) -> None:
+        self._paths = paths = options.known
+        self._crs, self._near = parse_crs(options.crs), None
         if all(scene.crs for scene in scenes):
             self._near = buffered_bounds([scene.outline(LONLAT).bounds for scene in scenes])
         self._tables = {one: read_tables([one]) for one in paths if one.suffix.lower() == ".csv"}
         files = [path for path in paths if path not in self._tables]
-        self._layers = formats.open_layers(files, layer, where)
+        self._layers = formats.open_layers(files, options.layer, options.where)
         self._named = pair_by_name([Path(scene.name) for scene in scenes if not scene.crs], files)
         self._is_alone = len(scenes) == 1
         self._indexes: dict[str | None, tuple[RoadIndex, RoadIndex]] = {}

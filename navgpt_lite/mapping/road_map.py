@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import cycle
 from pathlib import Path
@@ -18,12 +18,11 @@ from scipy.sparse.csgraph import connected_components
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.scene import Scene
-from navgpt_lite.mapping.chunk import PixelBox
+from navgpt_lite.mapping.seams import PixelBox
 from navgpt_lite.roads.captions import write_caption
-from navgpt_lite.roads.conflation import Junctions
 from navgpt_lite.roads.geometry import Segments, to_segments
 from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR, draw_lines, draw_nodes
-from navgpt_lite.roads.types import Lines, Point, Prediction, Road, Roads, Value, lines_of
+from navgpt_lite.roads.types import Lines, Point, Prediction, Roads, Value, lines_of
 from navgpt_lite.terminal import counted
 from navgpt_lite.vectors.export import PIXEL_DECIMALS, SceneRoads
 from navgpt_lite.vectors.formats import format_of, write_picture, write_roads
@@ -157,51 +156,48 @@ class MapCheck:
 class RoadMap:
     """Roads run from junction to junction, and those that meet share that point exactly."""
 
-    scene: Scene
-    prediction: Prediction  # in scene pixels, at the model's resolution
-    known: Roads | None = None  # in scene pixels; the prediction then holds only the new roads
+    part: SceneRoads  # in scene pixels, at the model's resolution
     box: PixelBox | None = None  # the part of the scene that was asked for
-    junctions: Junctions = field(default_factory=dict)  # with the known roads
-    unseen: Sequence[Road] = ()  # the known roads that the model did not detect
+    unlocated: bool = False  # there is a road, and the model does not say where
     files: Sequence[RoadFile] = ()  # the known map, to be merged with
     check: MapCheck | None = None  # of the model on the known map
 
     @property
     def confidence(self) -> list[float]:
-        return [road.confidence for road in self.prediction.roads]
+        return [road.confidence for road in self.part.roads]
 
     @property
     def attributes(self) -> list[dict[str, Any]]:
-        return [dict(road.attributes) for road in self.prediction.roads]
+        return [dict(road.attributes) for road in self.part.roads]
 
     @property
     def caption(self) -> str | None:
         """The paper's caption, or None for the roads of an image that is larger than a tile."""
-        left, top, right, bottom = self.box or (0, 0, self.scene.width, self.scene.height)
-        is_large = max(right - left, bottom - top) > self.scene.tile.size_px
-        if is_large and not self.prediction.unlocated:
+        scene = self.part.scene.crop(*self.box) if self.box else self.part.scene
+        if max(scene.width, scene.height) > scene.tile.size_px and not self.unlocated:
             return None
-        roads = [road.along(road.line - (left, top)) for road in self.prediction.roads]
-        return write_caption(replace(self.prediction, roads=roads))
+        corner = self.box[:2] if self.box else (0, 0)
+        roads = [road.along(road.line - corner) for road in self.part.roads]
+        return write_caption(Prediction(roads, self.unlocated))
 
     @cached_property
     def roads(self) -> Lines:
         """The roads in the pixels of the image as it was given."""
-        lines = self.scene.to_source(lines_of(self.prediction.roads))
+        lines = self.part.scene.to_source(lines_of(self.part.roads))
         return [line.round(PIXEL_DECIMALS) for line in lines]
 
     @cached_property
     def lengths(self) -> list[float]:
         """In metres if the image is georeferenced, and otherwise in pixels."""
-        return self._part.lengths
+        return self.part.lengths
 
     def geojson(self) -> dict[str, Any]:
         """Return a FeatureCollection in longitude and latitude, or else in pixels."""
-        return as_geojson(self._part)
+        return as_geojson(self.part)
 
     def graph(self) -> nx.MultiDiGraph:
         """Return each road as an edge in both directions; route with `weight="length"`."""
-        return as_graph(self._part)
+        return as_graph(self.part)
 
     def overlay(self, colour_by: str | None = None) -> Image.Image:
         """Return the roads over the imagery: in orange or by an attribute, known ones in blue."""
@@ -210,36 +206,31 @@ class RoadMap:
     def save(self, path: str | Path, *, merged: bool = False) -> None:
         """Write the roads or their overlay, by the suffix. `merged` adds the known roads."""
         path = Path(path).expanduser()
-        if self.prediction.unlocated:
+        if self.unlocated:
             raise UserError(NOTHING_DRAWN)
         if format_of(path).is_picture:
             self._picture("").save(path)
         else:
-            write_roads(path, [self._part], merged=merged, files=self.files)
+            write_roads(path, [self.part], merged=merged, files=self.files)
 
     def summary(self) -> str:
-        summary = Summary(self.scene)
-        summary.add(self._part)
+        summary = Summary(self.part.scene)
+        summary.add(self.part)
         return f"{summary}\n{self.check}" if self.check else str(summary)
 
     def __repr__(self) -> str:
-        return f"<RoadMap of {self.scene.name}: {self.summary().splitlines()[0]}>"
+        return f"<RoadMap of {self.part.scene.name}: {self.summary().splitlines()[0]}>"
 
     def _repr_png_(self) -> bytes:
         picture = io.BytesIO()
         self.overlay().save(picture, "PNG", compress_level=1)
         return picture.getvalue()
 
-    @cached_property
-    def _part(self) -> SceneRoads:
-        roads = self.prediction.roads
-        return SceneRoads(self.scene, roads, self.known, self.junctions, self.unseen)
-
     def _picture(self, attribute: str) -> Overlay:
         values = {row[attribute] for row in self.attributes if attribute in row}
         if attribute and self.attributes and not values:
             raise UserError(f"no road has a value of {attribute!r} to be coloured by.")
-        scene = self.scene.crop(*self.box) if self.box else self.scene
+        scene = self.part.scene.crop(*self.box) if self.box else self.part.scene
         picture = Overlay(scene, attribute, sorted(values, key=str), None)
-        picture.add(self._part)
+        picture.add(self.part)
         return picture

@@ -1,4 +1,4 @@
-"""The roads of overlapping windows become one network, with no trace of the seams.
+"""An area is cut into overlapping windows, and their roads are joined with no trace of the seams.
 
 Two windows draw a road near their seam twice, a little apart. Cutting each copy where it crosses
 the seam would double or lose a road that runs along it. So the first window's copy decides for
@@ -7,14 +7,16 @@ cut ends are joined. Windows join into rows, and rows into the map, in the same 
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from dataclasses import dataclass
+from itertools import chain, groupby, product
 
 import numpy as np
+import shapely
 from scipy.spatial import KDTree
 
 from navgpt_lite.roads import topology
-from navgpt_lite.roads.geometry import Box, degrees, ends, length, to_pieces, to_segments
-from navgpt_lite.roads.types import Lines, Point, Road, Roads, lines_of
+from navgpt_lite.roads.geometry import Box, Points, degrees, ends, length, to_pieces, to_segments
+from navgpt_lite.roads.types import Lines, Point, Road, Roads, WindowGrid, lines_of
 
 REACH_SHARE = 6 / 224  # of a tile's side: two windows' copies of a road lie no further apart
 # The other distances are in shares of that.
@@ -24,6 +26,54 @@ STUB = 2
 BAND = 4  # a seam changes nothing further from it
 SMOOTH = 0.1
 OFF_GRID_PX = 1e-3  # or rounding would deal out a road exactly on the seam, piece by piece
+
+PixelBox = tuple[int, int, int, int]
+
+
+@dataclass(frozen=True)
+class Window:
+    box: PixelBox  # what the model sees, in scene pixels
+    core: Box  # the ground that it answers for: up to the seams, midway through the overlaps
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.box[2] - self.box[0], self.box[3] - self.box[1]
+
+
+def cover(
+    area: shapely.Geometry, extent: PixelBox, origin: tuple[int, int], grid: WindowGrid
+) -> list[Window]:
+    """Return the windows that map `area`, row by row, each no larger than its share needs.
+
+    They start on the grid, on which the scene's corner lies at `origin`, and end within `extent`.
+    """
+    (start, stop), stride, overlap = np.reshape(extent, (2, 2)), grid.stride_px, grid.overlap_px
+    span = stride * grid.max_strides
+
+    def snap(point: Points, step: int) -> Points:
+        return (point + origin) // step * step - origin
+
+    def seams(axis: int) -> list[float]:
+        """Return the edges of the windows' cores. What fits in one window is not cut."""
+        fits = stop[axis] - snap(start, stride)[axis] <= span + overlap
+        inner = np.arange(snap(start, span)[axis] + span, stop[axis] - overlap, span) + overlap / 2
+        return [extent[axis], *([] if fits else inner.tolist()), extent[axis + 2]]
+
+    across, down, cells, windows = seams(0), seams(1), set[tuple[int, int]](), []
+    for bounds in shapely.bounds(shapely.get_parts(area)):
+        left, right = np.searchsorted(across[1:-1], bounds[::2])
+        top, bottom = np.searchsorted(down[1:-1], bounds[1::2])
+        cells.update(product(range(top, bottom + 1), range(left, right + 1)))
+    for row, column in sorted(cells):
+        core = across[column], down[row], across[column + 1], down[row + 1]
+        if (share := shapely.clip_by_rect(area, *core)).area:
+            # The window sees its share, and half an overlap on each side of it.
+            low, high = np.reshape(share.bounds, (2, 2))
+            first = snap(np.maximum(start, low - overlap / 2), stride)
+            strides = np.ceil((np.minimum(stop, high + overlap / 2) - first - overlap) / stride)
+            last = np.minimum(stop, first + strides.clip(1) * stride + overlap)
+            windows.append(Window(tuple(np.append(first, last).astype(int).tolist()), core))
+    return windows
 
 
 def stitch(drawn: Iterable[tuple[Box, Roads]], tile_px: int) -> Iterator[Roads]:

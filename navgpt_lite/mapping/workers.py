@@ -17,6 +17,8 @@ from navgpt_lite.roads.types import Pixels, Prediction, Predictor, Prompt
 from navgpt_lite.terminal import log
 
 T = TypeVar("T")
+Loader = Callable[[str], Predictor]
+Work = Callable[[Predictor], T]
 
 RESUME = "Run the same command again: the finished chunks are kept."
 
@@ -49,9 +51,7 @@ class Workers:
             (name,) = self._client.scatter([files], broadcast=True)
         return Workers(name, self._executor, self._count, self._client)
 
-    def start(
-        self, work: Callable[[Predictor], T], then: Callable[[T], T] = lambda result: result
-    ) -> Callable[[], T]:
+    def start(self, work: Work[T], then: Callable[[T], T] = lambda same: same) -> Callable[[], T]:
         """Return a function that waits for `then(work(model))`. `then` runs here, at once."""
         task = partial(_with_model, open_model, self._run, self.fingerprint, work)
         if not self._executor:
@@ -109,13 +109,7 @@ def open_model(source: str | Path) -> Any:
     return load_model(source)
 
 
-def _with_model(
-    load: Callable[[str], Predictor],
-    run: str,
-    fingerprint: str,
-    work: Callable[[Predictor], T],
-    name: str | dict[str, bytes],
-) -> T:
+def _with_model(load: Loader, run: str, fingerprint: str, work: Work[T], name: Any) -> T:
     with _lock:
         if run not in _loaded:
             _loaded.clear()

@@ -27,7 +27,7 @@ from navgpt_lite.mapping.region import MapOptions, Region
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, MapCheck, RoadMap
 from navgpt_lite.review.district import District, Store
 from navgpt_lite.roads.geometry import to_shapely
-from navgpt_lite.roads.types import Prediction, Predictor, Roads, lines_of
+from navgpt_lite.roads.types import Predictor, Roads, lines_of
 from navgpt_lite.terminal import command_line, counted, log
 from navgpt_lite.vectors.export import SceneRoads, from_scene
 from navgpt_lite.vectors.formats import FORMATS, format_of, write_roads
@@ -59,7 +59,7 @@ class Review(ExitStack):
         self.tracing = asyncio.Lock()  # the model traces for one click at a time
         self.is_stopping = self._is_learning = False
         self._written_version = -1
-        check_names(self._job, options.known)
+        check_names([self._job], options.known)
         for path in self._job.outputs:
             if format_of(path) and path.exists() and not self.folder.exists():
                 raise UserError(NOT_OURS.format(path))
@@ -98,9 +98,9 @@ class Review(ExitStack):
         for mapper, key in zip(region.mappers, drawn_with, strict=True):
             self.districts.append(district := District(mapper, self.store, key))
             if key not in self.store.rows:
-                if (found := mapper.roads().prediction).unlocated:
+                if (found := mapper.roads()).unlocated:
                     raise UserError(NOTHING_DRAWN)
-                district.propose(found.roads, drawn_with=drawn_with[key])
+                district.propose(found.part.roads, drawn_with=drawn_with[key])
         self.write()
         self.callback(self.write)
 
@@ -170,14 +170,11 @@ class Review(ExitStack):
             area = None if one.known.lines else one.finished_area()
             labels.append(SceneLabels(one.scene, lines, rejected, area))
         folder, recall = adapt(model, labels, name, partial(report, "Learning"))
-        self._region.remap(model := workers.open_model(folder))
+        self._region.remap(workers.open_model(folder))
         drawn = {}
         for mapper in self._region.mappers:
-            chunks = []
-            for number, window in enumerate(mapper.windows):
-                report(f"Proposing on {Path(mapper.scene.name).name}", number / len(mapper.windows))
-                chunks.append(mapper.chunk(window).draw(model))
-            drawn[mapper] = [road for part in mapper.network(chunks) for road in part.roads]
+            task = f"Proposing on {Path(mapper.scene.name).name}"
+            drawn[mapper] = mapper.roads(on_step=partial(report, task)).part.roads
         note = f"It learned from your decisions, and was saved as the MODEL {folder}"
         return MapCheck(recall=recall, adapted=folder, notes=[note]), drawn
 
@@ -223,8 +220,7 @@ class Review(ExitStack):
             path.unlink()  # format 1 kept a copy of a CSV, in place of a seal
         self.store.put(name, "")
         if len(parts) == 1 and format_of(path).is_picture:
-            scene, known, unseen = parts[0].scene, parts[0].known, list(parts[0].unseen)
-            RoadMap(scene, Prediction(parts[0].roads), known, unseen=unseen).save(path)
+            RoadMap(parts[0]).save(path)
         else:
             files = self._region.known_files
             write_roads(path, parts, merged=path == self.merged, files=files, reviewed=True)

@@ -16,7 +16,7 @@ from rasterio.crs import CRS
 from navgpt_lite.cli import main
 from navgpt_lite.imagery.crs import reproject
 from navgpt_lite.imagery.scene import open_scene
-from navgpt_lite.mapping.region import KnownMap
+from navgpt_lite.mapping.region import KnownMap, MapOptions
 from navgpt_lite.roads.conflation import KnownLines, conflate
 from navgpt_lite.roads.types import Road, TileSpec
 from navgpt_lite.vectors.export import SceneRoads
@@ -53,7 +53,7 @@ def drawn_on(folder, lines, shift_m=0, known=()):
     if not known:
         return SceneRoads(scene, roads)
     ways = [(line, {"highway": "road"}) for line in on_earth(known, "EPSG:4326")]
-    placed = KnownMap([write_osm(folder / "map.osm", ways)], [scene]).on(scene)
+    placed = KnownMap(MapOptions([write_osm(folder / "map.osm", ways)]), [scene]).on(scene)
     roads, junctions = conflate(roads, KnownLines(placed, 8), overpasses=False)
     return SceneRoads(scene, roads, placed, junctions)
 

@@ -23,7 +23,7 @@ from predicting import ground_lines_in, in_lonlat, write_features, write_geotiff
 from navgpt_lite import map_roads
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.scene import open_scene
-from navgpt_lite.mapping.region import KnownMap
+from navgpt_lite.mapping.region import KnownMap, MapOptions
 from navgpt_lite.mapping.road_map import Summary
 from navgpt_lite.roads.conflation import KnownLines, conflate
 from navgpt_lite.roads.geometry import length, split_at_junctions, vertices
@@ -318,7 +318,7 @@ def test_nothing_joins_across_levels_and_every_format_agrees_with_the_summary(se
     ways = [(walks[n], kind | {"name": f"way {n}"}) for n, kind in enumerate(kinds)]
     path = Path([as_osm, as_tags, as_geofabrik][seed % 3](placed(ways)))
     with open_scene("town.tif", Tracer().tile) as scene:
-        known = (known_map := KnownMap([path], [scene])).on(scene)
+        known = (known_map := KnownMap(MapOptions([path]), [scene])).on(scene)
     drawn = shapely.get_parts(shapely.union_all(shapely.linestrings(walks[7:])))
     drawn = list(map(Road, split_at_junctions([np.array(line.coords) for line in drawn])))
     roads, junctions = conflate(drawn, KnownLines(known, 8), overpasses=False)

@@ -5,8 +5,7 @@ import pytest
 import shapely
 from painted import lines, score_roads, street_grid
 
-from navgpt_lite.mapping.chunk import cover
-from navgpt_lite.mapping.seams import stitch
+from navgpt_lite.mapping.seams import cover, stitch
 from navgpt_lite.roads.geometry import clip, degrees, length, split_at_junctions
 from navgpt_lite.roads.types import Road, WindowGrid, lines_of
 
