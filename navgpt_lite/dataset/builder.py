@@ -7,38 +7,25 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from navgpt_lite.dataset import labels
-from navgpt_lite.dataset.captioned import captioned_rows
+from navgpt_lite.dataset import labels, scenes, storage
 from navgpt_lite.dataset.sampling import Sampling
-from navgpt_lite.dataset.scenes import (
-    DEFAULT_TILES,
-    MAX_TILES,
-    label_service,
-    scene_rows,
-    service_rows,
-)
-from navgpt_lite.dataset.storage import (
-    CONTACT_SHEET,
-    check_replaceable,
-    open_dataset,
-    write_dataset,
-)
 from navgpt_lite.errors import UserError, naming_keywords, printable
 from navgpt_lite.imagery.crs import parse_crs
 from navgpt_lite.imagery.pairing import Paths, find_images, find_service, is_tile_folder, separate
-from navgpt_lite.imagery.scene import open_scene
 from navgpt_lite.roads.geometry import Box
 from navgpt_lite.roads.types import DEFAULT_RESOLUTION_M, LabelSpec, TileSpec
 from navgpt_lite.terminal import log
-from navgpt_lite.vectors.formats import (
-    Area,
-    Layers,
-    find_road_files,
-    layers_in,
-    read_area,
-    read_roads,
-)
+from navgpt_lite.vectors import formats
 from navgpt_lite.vectors.layers import RoadFile
+
+DEFAULT_TILES, MAX_TILES = 10_000, 100_000  # from a service
+UNUSED = {  # the options that each kind of input has no use for
+    "road files": "max_tiles road_values",
+    "SpaceNet's CSV": "max_tiles road_values layer where attributes",
+    "masks": "max_tiles layer where attributes",
+    "captions": "max_tiles road_values layer where attributes crops image_resolution_m crs aoi",
+    "a service": "road_values crops image_resolution_m bands",
+}
 
 
 @dataclass(frozen=True)
@@ -80,7 +67,7 @@ class BuildSummary:
             "The labels are complete."
             if self.labels.complete
             else "Training will allow for roads that the labels lack. If none, add --complete.",
-            f"Check that the lines lie on the roads: {self.out / CONTACT_SHEET}",
+            f"Check that the lines lie on the roads: {self.out / storage.CONTACT_SHEET}",
         ]
         return printable("\n".join(lines))
 
@@ -101,11 +88,11 @@ def build_dataset(
     max_tiles: int | None = None,
     seed: int = 0,
     bands: Sequence[int] | None = None,
-    layer: Layers = None,
+    layer: formats.Layers = None,
     where: str | None = None,
     crs: str | None = None,
     complete: bool = False,
-    aoi: Area | None = None,
+    aoi: formats.Area | None = None,
     attributes: str | Sequence[str] = (),
     road_values: str | Sequence[str | int] = (),
 ) -> BuildSummary:
@@ -114,81 +101,70 @@ def build_dataset(
     The options are the flags of `navgpt-lite build`. An earlier dataset in `out` is replaced
     only once the new one is whole.
     """
-    if sum(given is not None for given in (roads, masks, captions)) != 1:
+    given = {name for name, value in locals().items() if value}
+    if len(kinds := given & {"roads", "masks", "captions"}) != 1:
         raise UserError("give exactly one of roads, masks and captions.")
-    out = Path(out).expanduser()
-    sampling = Sampling(split, crops, empty_share, seed)
+    if (url := find_service(images)) and not roads:
+        raise UserError("an imagery service is queried where roads lie, so it needs --roads.")
+    if max_tiles is not None and not 1 <= max_tiles <= MAX_TILES:
+        raise UserError(f"--max-tiles is from 1 to {MAX_TILES:,}, not {max_tiles}.")
+    out, sampling = Path(out).expanduser(), Sampling(split, crops, empty_share, seed)
     tile = TileSpec(
         TileSpec.size_px if tile_size is None else tile_size,
         DEFAULT_RESOLUTION_M if resolution_m is None else resolution_m,
         tuple(bands) if bands else None,
     )
-    if max_tiles is not None and not 1 <= max_tiles <= MAX_TILES:
-        raise UserError(f"--max-tiles is from 1 to {MAX_TILES:,}, not {max_tiles}.")
-    check_replaceable(out)
-    assumed, columns, values = parse_crs(crs), _items(attributes), _items(road_values)
-    for_vectors = {"layer": layer, "where": where, "attributes": columns}
-    for_scenes = {"crops": crops, "image_resolution": image_resolution_m}
-    if not masks:
-        _refuse_unused("roads" if roads else "captions", road_values=values)
+    assumed, columns = parse_crs(crs), _items(attributes)
+    paths = formats.find_road_files(roads or [])
+    tables = [path for path in paths if path.suffix.lower() == ".csv" and not url]
+    vectors = [path for path in paths if path not in tables]
+    kind = "road files" if vectors else "SpaceNet's CSV" if tables else kinds.pop()
+    _refuse_unused(given, "a service" if url else kind)
+    storage.check_replaceable(out)
 
-    def read(paths: list[Path], near: Box | None) -> list[RoadFile]:
-        asked = zip(paths, _layers_of(paths, layer), strict=True)
-        files = [read_roads(path, own, where, near, columns) for path, own in asked]
+    def read(near: Box | None) -> list[RoadFile]:
+        chosen, files = formats.open_layers(vectors, layer, where) if layer else [], []
+        for path in vectors:
+            own = [one.name for one in chosen if one.path == path and one.name]
+            files.append(formats.read_roads(path, own, where, near, columns))
         if not (complete or aoi) and len(files) == 1 and not files[0].roads:
-            cause = f"pass --where {where!r}" if where else "are roads"
-            raise UserError(f"no lines in {paths[0]} {cause}. Check --layer and --where.")
+            raise UserError(f"no lines in {vectors[0]} are roads. Check --layer and --where.")
         return labels.with_one_type(files)
 
-    files: list[RoadFile] = []
-    if url := find_service(images):
-        if not roads:
-            raise UserError("an imagery service is queried where roads lie, so it needs --roads.")
-        _refuse_unused("an imagery service", bands=bands, **for_scenes)
-        area = read_area(aoi, crs=assumed) if aoi else None
-        files = read(find_road_files(roads), area.bounds if area else None)
-        source = label_service(url, files, assumed, area, complete)
+    mask_files = [Path(mask) for mask in find_images(masks or [])]
+    found, mask_files = separate([] if url else find_images(images), mask_files)
+    sources = [labels.LabelledImage(one, crs=assumed, pixel_m=image_resolution_m) for one in found]
+    if url:
+        area = formats.read_area(aoi, crs=assumed) if aoi else None
+        files = read(area.bounds if area else None)
+        source = labels.with_service(url, files, assumed, area, complete)
         classes = labels.classes_of(source.roads, columns, files)
-        tile, rows, shares = service_rows(source, tile, sampling, max_tiles or DEFAULT_TILES)
+        tiling = scenes.cut_service(source, tile, sampling, max_tiles or DEFAULT_TILES)
     elif captions:
-        _refuse_unused(
-            "captions", max_tiles=max_tiles, crs=crs, aoi=aoi, **for_scenes, **for_vectors
-        )
-        path = Path(captions).expanduser()
-        tile, rows, shares = captioned_rows(_local(images), path, tile_size, tile, sampling)
-        tile, classes = replace(tile, resolution_m=resolution_m), {}
+        files, classes = [], {}
+        captioned = labels.with_captions(sources, Path(captions).expanduser())
+        tile = replace(tile, resolution_m=resolution_m)
+        tiling = scenes.cut_captioned(captioned, tile, sampling, own_size=tile_size is None)
     else:
-        _refuse_unused("image files", max_tiles=max_tiles)
-        found, paths = find_images(images), find_road_files(roads or [])
         if resolution_m is None and is_tile_folder(found[0]):  # its zoom level was a choice
-            with open_scene(found[0], TileSpec(), bands=tile.bands) as scene:
+            with sources[0].open(TileSpec(bands=tile.bands)) as scene:
                 tile = replace(tile, resolution_m=scene.pixel_m)
-        found, mask_files = separate(found, _local(masks or []))
-        sources = [
-            labels.LabelledImage(one, crs=assumed, pixel_m=image_resolution_m) for one in found
-        ]
-        tables = [path for path in paths if path.suffix.lower() == ".csv"]
-        if vectors := [path for path in paths if path not in tables]:
-            files = read(vectors, labels.surroundings(sources, tile))
-        else:
-            _refuse_unused("masks" if masks else "SpaceNet's CSV", **for_vectors)
+        files = read(labels.surroundings(sources, tile)) if vectors else []
         if masks:
-            sources = labels.with_masks(sources, mask_files, tile, values)
+            sources = labels.with_masks(sources, mask_files, tile, _items(road_values))
         else:
             sources = labels.with_roads(sources, files, tables, tile, whole=complete or bool(aoi))
         sources = labels.with_aoi(sources, aoi, tile, assumed) if aoi else sources
         classes = labels.classes_of([road for one in sources for road in one.roads], columns, files)
         tile = labels.infer_tile_spec(sources, tile, has_scale=resolution_m is not None)
-        rows, shares = scene_rows(sources, tile, sampling)
-    write_dataset(out, tile, rows, LabelSpec(classes, any(f.overpasses for f in files), complete))
-    dataset = open_dataset(out)
-    if split is None and len(dataset.splits) < 3:
-        log.warning(
-            "There is too little ground for all of train, validation and test. A scene of five "
-            "tiles a side is enough."
-        )
-    counts = {name: _count(file, shares[name]) for name, (file,) in dataset.files.items()}
-    return BuildSummary(out, tile, dataset.labels, counts)
+        tiling = scenes.cut_scenes(sources, tile, sampling)
+    spec = LabelSpec(classes, any(file.overpasses for file in files), complete)
+    storage.write_dataset(out, tiling.tile, tiling.rows, spec)
+    splits = storage.open_dataset(out).files
+    if split is None and len(splits) < 3:
+        log.warning("There is too little ground for three splits. Five tiles a side is enough.")
+    counts = {name: _count(file, tiling.area_shares[name]) for name, (file,) in splits.items()}
+    return BuildSummary(out, tiling.tile, spec, counts)
 
 
 build_dataset = naming_keywords(*signature(build_dataset).parameters)(build_dataset)
@@ -201,27 +177,12 @@ def _count(file: Path, area_share: float) -> SplitCounts:
     return SplitCounts(len(roads), roads.count(0), sum(filter(None, roads)), images, area_share)
 
 
-def _layers_of(paths: list[Path], layer: Layers) -> list[list[str]]:
-    """Return the layers to read from each file. A name that none has is left for the reader."""
-    names = [layer] if isinstance(layer, str) else layer or []
-    found = [{one.name for one in layers_in(path)} if names else set() for path in paths]
-    anywhere = set().union(*found)
-    return [[name for name in names if name in own or name not in anywhere] for own in found]
-
-
-def _refuse_unused(inputs: str, **options: object) -> None:
-    for name, value in options.items():
-        if value:
-            raise UserError(f"--{name.replace('_', '-')} has no effect on {inputs}. Leave it out.")
+def _refuse_unused(given: set[str], kind: str) -> None:
+    if unused := given & set(UNUSED[kind].split()):
+        flag = min(unused).removesuffix("_m").replace("_", "-")
+        raise UserError(f"--{flag} has no effect on {kind}. Leave it out.")
 
 
 def _items(given: str | Sequence[str | int]) -> tuple[str, ...]:
     items = given.split(",") if isinstance(given, str) else map(str, given)
     return tuple(dict.fromkeys(item.strip() for item in items if item.strip()))
-
-
-def _local(paths: Paths) -> list[Path]:
-    found = find_images(paths)
-    if not all(isinstance(path, Path) for path in found):
-        raise UserError("masks and captioned images are files, not URLs. Download them first.")
-    return list(map(Path, found))

@@ -1,22 +1,29 @@
-"""Pairing images with their labels: masks, road files, an area of interest and attributes."""
+"""Pairing images with their labels: masks, road files or captions, and an area of interest."""
 
+import json
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import compress
 from pathlib import Path
+from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import shapely
+from more_itertools import map_reduce
 from rasterio.crs import CRS
 
 from navgpt_lite.dataset.storage import attribute_values
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.crs import LONLAT
+from navgpt_lite.imagery.crs import LONLAT, reproject_shape
 from navgpt_lite.imagery.masks import RoadMask
 from navgpt_lite.imagery.pairing import image_name, listed, pair_by_name, pairing_key
 from navgpt_lite.imagery.scene import Scene, open_scene
-from navgpt_lite.roads.geometry import Box
+from navgpt_lite.roads.captions import parse_caption
+from navgpt_lite.roads.geometry import Box, to_shapely
 from navgpt_lite.roads.types import Road, Roads, TileSpec, Value, lines_of
 from navgpt_lite.terminal import counted, log
 from navgpt_lite.vectors.formats import Area, find_road_files, read_area
@@ -24,6 +31,8 @@ from navgpt_lite.vectors.layers import RoadFile, node
 from navgpt_lite.vectors.placement import OUTLINE_POINTS, RoadPairing, buffered_bounds, to_pixels
 from navgpt_lite.vectors.tables import in_scene, read_tables
 
+MAX_CAPTION_CHARACTERS = 100_000
+NOT_SPACE = re.compile(r"\S")
 MAX_VALUES = 32
 MIN_CLASSED_ROADS = 10  # a model would state the classes of fewer on every road that it draws
 FEW_VALUES = 12  # with more, a column that differs on most roads names them and has no classes
@@ -32,29 +41,27 @@ FEW_VALUES = 12  # with more, a column that differs on most roads names them and
 @dataclass(frozen=True)
 class LabelledImage:
     image: Path | str  # a file, a z/x/y folder or a URL
-    labels: RoadMask | Roads = field(
-        default_factory=list
-    )  # in scene pixels, or a service's in degrees
+    roads: Roads = field(default_factory=list)  # in scene pixels, or for a service in degrees
     coverage: shapely.Geometry | None = None  # the labelled area, likewise; None: all of it
     has_aoi: bool = False  # the user gave `coverage`, so a tile may reach beyond it and show black
     crs: CRS | None = None  # for a file that declares none
     pixel_m: float | None = None  # likewise
+    mask: RoadMask | None = None  # in place of `roads`
+    unlocated: bool = False  # its caption says only that there is a road
 
     @property
     def path(self) -> Path:
         """A path to pair the image by, and to show. Of a URL it is the file's name alone."""
         return self.image if isinstance(self.image, Path) else Path(image_name(self.image))
 
-    @property
-    def roads(self) -> Roads:
-        """The roads that are known before any mask is traced."""
-        return [] if isinstance(self.labels, RoadMask) else self.labels
-
     def open(self, tile: TileSpec) -> Scene:
         return open_scene(self.image, tile, self.crs, self.pixel_m, bands=tile.bands)
 
 
-def infer_tile_spec(sources: list[LabelledImage], tile: TileSpec, has_scale: bool) -> TileSpec:
+Sources = list[LabelledImage]
+
+
+def infer_tile_spec(sources: Sources, tile: TileSpec, has_scale: bool) -> TileSpec:
     """Complete `tile` with what only the images can tell: their value range, and any scale."""
     ranges, has_pictures = [], False
     for source in sources:
@@ -71,8 +78,8 @@ def infer_tile_spec(sources: list[LabelledImage], tile: TileSpec, has_scale: boo
 
 
 def with_masks(
-    sources: list[LabelledImage], masks: list[Path], tile: TileSpec, values: Sequence[str]
-) -> list[LabelledImage]:
+    sources: Sources, masks: list[Path], tile: TileSpec, values: Sequence[str]
+) -> Sources:
     """Pair images with masks by name, or else by lying in the same place."""
     names = [source.path for source in sources]
     pairs = {names[0]: masks[0]} if len(names) == len(masks) == 1 else pair_by_name(names, masks)
@@ -87,17 +94,13 @@ def with_masks(
             mask = RoadMask(path, values)
             with source.open(tile) as scene:
                 mask.check_fits(scene)
-            paired.append(replace(source, labels=mask))
+            paired.append(replace(source, mask=mask))
     return _report_unpaired(sources, paired, masks)
 
 
 def with_roads(
-    sources: list[LabelledImage],
-    files: list[RoadFile],
-    tables: list[Path],
-    tile: TileSpec,
-    whole: bool,
-) -> list[LabelledImage]:
+    sources: Sources, files: list[RoadFile], tables: list[Path], tile: TileSpec, whole: bool
+) -> Sources:
     """Give each image its rows of `tables`, and the file named after it or else the roads on it.
 
     Rows, or one file of a set named after the images, label an image whole. Any other file labels
@@ -124,43 +127,90 @@ def with_roads(
                 if own:
                     continue  # its own labels are misplaced, so it is not known to be empty
             if own or lines is not None or (whole and indexes):
-                paired.append(replace(source, labels=roads))
+                paired.append(replace(source, roads=roads))
             elif (area := shapely.union_all([one.coverage(scene) for one in indexes])) or roads:
-                paired.append(replace(source, labels=roads, coverage=area))
-    if missed and not any(source.labels for source in paired):
+                paired.append(replace(source, roads=roads, coverage=area))
+    if missed and not any(source.roads for source in paired):
         raise missed
     if unused and paired:
         log.warning(f"No road of {listed(sorted(unused))} lies on the imagery.")
     return _report_unpaired(sources, paired, [*tables, *(file.path for file in files)])
 
 
-def with_aoi(
-    sources: list[LabelledImage], aoi: Area, tile: TileSpec, crs: CRS | None
-) -> list[LabelledImage]:
+def with_service(
+    url: str, files: list[RoadFile], crs: CRS | None, aoi: shapely.Geometry | None, complete: bool
+) -> LabelledImage:
+    """Give a service the roads that touch `aoi`, if any, and its labelled area, in degrees."""
+    files = [file for file in files if file.roads]
+    roads = _merged([file.in_lonlat(crs) for file in files], in_degrees=True)
+    if aoi:
+        roads = list(compress(roads, shapely.intersects(aoi, to_shapely(lines_of(roads)))))
+    if not roads:
+        raise UserError("the road files hold no roads, or none in --aoi, to query along.")
+    districts = [reproject_shape(file.coverage, file.known_crs(crs), LONLAT) for file in files]
+    coverage = aoi or (None if complete else shapely.union_all(districts))
+    return LabelledImage(url, roads, coverage, has_aoi=bool(aoi))
+
+
+def with_captions(sources: Sources, path: Path) -> dict[str, LabelledImage]:
+    """Return the image of each `image_id` in the paper's list, filter_cap.json or JSON Lines."""
+    names = ((name, one) for one in sources for name in (one.path.stem, one.path.name))
+    # macOS spells the accents of a file's name apart.
+    images = map_reduce(names, lambda pair: normalize("NFC", pair[0]), lambda pair: pair[1])
+    captions, missing = {}, []
+    for number, record in enumerate(_records(path), 1):
+        if not isinstance(record, dict) or not {"image_id", "caption"} <= set(record):
+            raise UserError(f'record {number} of {path} needs an "image_id" and a "caption".')
+        name, text = normalize("NFC", str(record["image_id"])), str(record["caption"])
+        if name not in images:
+            missing.append(name)
+            continue
+        try:
+            if name in captions or len(images[name]) > 1:
+                raise UserError("it appears twice, or names two images. Keep one.")
+            if len(text) > MAX_CAPTION_CHARACTERS:
+                raise UserError(f"it is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
+            sample = parse_caption(text)
+        except UserError as error:
+            raise UserError(f"image_id {name!r} in {path}: {error}") from None
+        captions[name] = replace(images[name][0], roads=sample.roads, unlocated=sample.unlocated)
+    if not captions:
+        raise UserError(
+            f"no image_id in {path} names an image.\n  ids: {listed(missing) or 'none'}\n"
+            f"  images: {listed(one.path for one in sources)}\n"
+            "  An id is its image's file name without the suffix."
+        )
+    if missing:
+        log.warning(f"Left out {len(missing):,} unpaired, with no image: {listed(missing)}")
+    return captions
+
+
+def _records(path: Path) -> Iterator[Any]:
+    decoder, end = json.JSONDecoder(strict=False), 0  # the paper breaks lines inside a caption
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        while start := NOT_SPACE.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
+            value = value.get("annotations", value) if isinstance(value, dict) else value
+            yield from value if isinstance(value, list) else [value]
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not JSON or JSON Lines in UTF-8: {error}.") from None
+
+
+def with_aoi(sources: Sources, aoi: Area, tile: TileSpec, crs: CRS | None) -> Sources:
     """Make `aoi` the labelled area, and leave out the images that it misses.
 
     On an image with no georeferencing it is in pixels, so it may be a folder with a file for each.
     """
-    names = [source.path for source in sources]
-    is_folder = isinstance(aoi, str | Path) and Path(aoi).expanduser().is_dir()
-    paths = find_road_files(str(aoi)) if is_folder else []
-    own = pair_by_name(names, paths)
-
-    @cache
-    def in_lonlat() -> shapely.Geometry:
-        areas: Sequence[Area] = paths or [aoi]
-        return shapely.union_all([read_area(one, crs=crs) for one in areas])
-
-    inside = []
-    for source in sources:
+    names, read, inside = [source.path for source in sources], cache(read_area), []
+    given = aoi if isinstance(aoi, str | Path) else ",".join(map(str, aoi))
+    own = pair_by_name(names, find_road_files(given)) if Path(given).expanduser().is_dir() else {}
+    for source in (source for source in sources if source.path in own or not own):
         with source.open(tile) as scene:
+            area = read(own.get(source.path, given), not scene.crs, crs)
             if scene.crs:
                 outline = scene.outline(LONLAT)
-                area = (in_lonlat() & outline).segmentize(outline.length / OUTLINE_POINTS)
-            elif source.path in own or not paths:
-                area = read_area(own.get(source.path, aoi), pixels=True)
-            else:
-                continue
+                area = (area & outline).segmentize(outline.length / OUTLINE_POINTS)
             parts = shapely.make_valid(to_pixels(shapely.get_parts(area), LONLAT, scene))
             area = shapely.union_all(parts) & shapely.box(0, 0, scene.width, scene.height)
         if area.area >= 1:
@@ -175,7 +225,7 @@ def with_aoi(
     return inside
 
 
-def surroundings(sources: list[LabelledImage], tile: TileSpec) -> Box | None:
+def surroundings(sources: Sources, tile: TileSpec) -> Box | None:
     """Return a generous box of longitude and latitude around images that all declare a CRS."""
     known = [bounds for source in sources if (bounds := _lonlat_bounds(source.image, tile))]
     return buffered_bounds(known) if len(known) == len(sources) else None
@@ -183,12 +233,9 @@ def surroundings(sources: list[LabelledImage], tile: TileSpec) -> Box | None:
 
 def with_one_type(files: list[RoadFile]) -> list[RoadFile]:
     """Make a column text wherever the files disagree on its type, so that 1 and "1" are one."""
-    types = {
-        (k, type(v)) for one in files for road in one.roads for k, v in road.attributes.items()
-    }
-    names = [name for name, _ in types]
-    if not (mixed := {name for name in names if names.count(name) > 1}):
-        return files
+    pairs = (pair for file in files for road in file.roads for pair in road.attributes.items())
+    types = Counter(name for name, _ in {(name, type(value)) for name, value in pairs})
+    mixed = {name for name in types if types[name] > 1}
 
     def as_text(road: Road) -> Road:
         texts = {k: str(v).removesuffix(".0") for k, v in road.attributes.items() if k in mixed}
@@ -230,9 +277,7 @@ def _lonlat_bounds(image: Path | str, tile: TileSpec) -> Box | None:
         return tuple(round(side, 6) for side in scene.outline(LONLAT).bounds) if scene.crs else None
 
 
-def _report_unpaired(
-    sources: list[LabelledImage], paired: list[LabelledImage], labels: list[Path]
-) -> list[LabelledImage]:
+def _report_unpaired(sources: Sources, paired: Sources, labels: list[Path]) -> Sources:
     """Return `paired`. The other images are left out, and never taught as empty."""
     images = {source.image for source in paired}
     unpaired = [source.path for source in sources if source.image not in images]
@@ -247,10 +292,10 @@ def _report_unpaired(
     return paired
 
 
-def _merged(files: list[Roads]) -> Roads:
+def _merged(files: list[Roads], in_degrees: bool = False) -> Roads:
     """Return the roads of several files as one network."""
     roads = [road for own in files for road in own]
     if sum(map(bool, files)) < 2:
         return roads
-    lines, _ = node(lines_of(roads), in_degrees=False)
+    lines, _ = node(lines_of(roads), in_degrees)
     return [road.along(line) for road, line in zip(roads, lines, strict=True)]

@@ -18,7 +18,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.files import cache_folder, replacing
 from navgpt_lite.imagery import web
 from navgpt_lite.roads.types import TileSpec
-from navgpt_lite.terminal import counted, log, track
+from navgpt_lite.terminal import log, track
 
 NAME = re.compile(r"massachusetts(?:-(all|[1-9][0-9]{0,3}))?")  # with a number of training scenes
 URL, URL_VARIABLE = "https://www.cs.toronto.edu/~vmnih/data/mass_roads", "NAVGPT_LITE_MASSACHUSETTS"
@@ -43,74 +43,67 @@ def split_folders(name: str, splits: Iterable[str], fetch: bool = True) -> list[
     if unknown := set(splits) - set(counts):
         raise UserError(f"{name} has no split {min(unknown)!r}. Its splits: {', '.join(counts)}.")
     folders = {split: root / f"{split}-{counts[split]}" for split in splits}
-    if missing := [split for split, folder in folders.items() if not folder.exists()]:
-        total = sum(counts[split] for split in missing)
-        if not fetch:
-            raise UserError(
-                f"a dry run does not fetch {name}, which is about {decimal(total * SCENE_BYTES)}. "
-                "Leave out --dry-run, or give a data.path of your own."
-            )
+    missing = {split: counts[split] for split, folder in folders.items() if not folder.exists()}
+    size = f"about {decimal(sum(missing.values()) * SCENE_BYTES)}"
+    if missing and not fetch:
+        raise UserError(f"a dry run does not fetch {name}, which is {size}. Leave out --dry-run.")
+    if missing:
         log.info(
-            f"{TERMS}\nFetching {counted(total, 'scene')} ({', '.join(missing)}), about "
-            f"{decimal(total * SCENE_BYTES)}, into {root}. Those that are there already are kept."
+            f"{TERMS}\nFetching {', '.join(missing)} scenes, {size}, into {root}. "
+            f"For all {SCENES['train']:,} training scenes, name it massachusetts-all."
         )
-        if "train" in missing and counts["train"] < SCENES["train"]:
-            log.info(f"For all {SCENES['train']:,} training scenes, name it massachusetts-all.")
-    for split in missing:
-        _build(split, _fetch(split, counts[split], root / "scenes" / split), folders[split])
+    base = os.environ.get(URL_VARIABLE, URL).rstrip("/")
+    for split, count in missing.items():
+        try:
+            pairs = _fetch(f"{base}/{FOLDERS[split]}", count, root / "scenes" / split)
+        except ConnectionError as error:
+            raise UserError(
+                f"could not fetch Massachusetts Roads from {web.host_of(base)} ({error}). What "
+                f"arrived is kept, so the same command resumes. Or set {URL_VARIABLE} to a "
+                "mirror's address, or make a dataset of your own with `navgpt-lite build`."
+            ) from None
+        _build(split, pairs, folders[split])
     return list(folders.values())
 
 
-def _fetch(split: str, count: int, folder: Path) -> list[tuple[Path, Path]]:
+def _fetch(url: str, count: int, folder: Path) -> list[tuple[Path, Path]]:
     """Return the image and the mask of `count` scenes. A larger count takes the same and more."""
-    base, pairs = f"{os.environ.get(URL_VARIABLE, URL).rstrip('/')}/{FOLDERS[split]}", []
     # Only names are taken from the index, so no link can lead to another host or folder.
-    index = _get(f"{base}/sat/index.html").decode(errors="replace")
+    index, pairs = _get(f"{url}/sat/index.html").decode(errors="replace"), []
     if not (names := set(re.findall(r"(\w+)\.tiff\b", index, re.ASCII))):
-        raise _unavailable(base, f"{FOLDERS[split]}/sat/index.html lists no images")
+        raise ConnectionError("sat/index.html lists no images")
     if len(names) < count:
-        log.warning(f"The index of {split} lists only {len(names):,} of {SCENES[split]:,} scenes.")
+        log.warning(f"The index of {folder.name} lists only {len(names):,} of {count:,} scenes.")
     # Names run from west to east, so in their own order a part would be one corner of the map.
     spread = sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())
-    for name in track(spread[:count], f"Downloading {split} scenes"):
+    for name in track(spread[:count], f"Downloading {folder.name} scenes"):
         pairs.append((folder / "sat" / f"{name}.tiff", folder / "map" / f"{name}.tif"))
         for path in (path for path in pairs[-1] if not path.exists()):
-            content = _get(f"{base}/{path.parent.name}/{path.name}")
+            content = _get(f"{url}/{path.parent.name}/{path.name}")
             try:
                 Image.open(io.BytesIO(content)).load()
             except (OSError, ValueError):
-                raise _unavailable(base, f"{path.name} is not a whole image") from None
+                raise ConnectionError(f"{path.name} is not a whole image") from None
             with replacing(path) as draft:
                 draft.write_bytes(content)
     return sorted(pairs)
 
 
 def _get(url: str) -> bytes:
-    try:
-        reply = web.get(url)
-    except ConnectionError as error:
-        raise _unavailable(url, str(error)) from None
-    if not reply.ok:
-        raise _unavailable(url, f"HTTP {reply.status_code} for {url.rpartition('/')[2]}")
+    if not (reply := web.get(url)).ok:
+        raise ConnectionError(f"HTTP {reply.status_code} for {url.rpartition('/')[2]}")
     return reply.content
-
-
-def _unavailable(url: str, cause: str) -> UserError:
-    return UserError(
-        f"could not fetch Massachusetts Roads from {web.host_of(url)} ({cause}). What arrived is "
-        f"kept, so the same command resumes. Or set {URL_VARIABLE} to a mirror's address, or "
-        "make a dataset of your own with `navgpt-lite build`."
-    )
 
 
 def _build(split: str, pairs: list[tuple[Path, Path]], folder: Path) -> None:
     from navgpt_lite.dataset.labels import LabelledImage, with_masks  # these import GDAL
     from navgpt_lite.dataset.sampling import Sampling
-    from navgpt_lite.dataset.scenes import scene_rows
+    from navgpt_lite.dataset.scenes import cut_scenes
     from navgpt_lite.dataset.storage import write_dataset
 
     images = [LabelledImage(image, pixel_m=TILE.resolution_m) for image, _ in pairs]
     sources = with_masks(images, [mask for _, mask in pairs], TILE, ())
     # Every split has training's mix of empty tiles. With no crops, tiles are the plain grid's.
     sampling = Sampling("train", None if split == "train" else 0, EMPTY_SHARE)
-    write_dataset(folder, TILE, ((split, row) for _, row in scene_rows(sources, TILE, sampling)[0]))
+    rows = cut_scenes(sources, TILE, sampling).rows
+    write_dataset(folder, TILE, ((split, row) for _, row in rows))

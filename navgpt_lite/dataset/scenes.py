@@ -1,34 +1,30 @@
-"""Cutting labelled scenes, or the imagery of a service, into tiles.
+"""Cutting labelled imagery into tiles: scenes, a service, or images that are captioned already.
 
 A scene is read a block at a time, in worker processes. `survey` finds a block's roads and every
 window where a tile could be cut. Once windows have been chosen, `cut` makes the tiles.
-
-A service is queried as in the paper: where roads lie, and at some places between them. Its tiles
-form a grid over the world's pixels at one zoom level, and are named `COLUMN_ROW`.
 """
 
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import product
 
 import numpy as np
 import shapely
 from affine import Affine
+from more_itertools import chunked
 from numpy.typing import NDArray
-from rasterio.crs import CRS
+from PIL import Image
 from rasterio.features import geometry_mask
-from shapely.ops import substring
 
-from navgpt_lite.dataset.labels import LabelledImage
+from navgpt_lite.dataset.labels import LabelledImage, infer_tile_spec
 from navgpt_lite.dataset.sampling import (
     FRAME_SPACING,
-    MIN_VALID_SHARE,
     Sampling,
+    Tiling,
     balance,
-    candidate_windows,
+    covered_tiles,
     cut_windows,
-    is_labelled,
     make_windows,
     usable_windows,
 )
@@ -45,130 +41,122 @@ from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Lines, Pixels, Road, Roads, Sample, TileSpec, lines_of
 from navgpt_lite.terminal import log, track
-from navgpt_lite.vectors.layers import RoadFile
 from navgpt_lite.vectors.placement import runs_across
 
 BLOCK_PX = 2048
 MASK_MARGIN_PX = 64  # traced beyond a block, so that its edges are right
+THIN_STRIP = 1 / 32  # of a tile: less than this beyond the grid is not worth another row
+CROPS_RANGE, ENOUGH_TILES = (3, 32), 1200  # by default, the fewest crops that give enough tiles
+SPARE_CROPS = 4  # crops surveyed for each one wanted, to choose the empty share from
+MIN_VALID_SHARE, MIN_LABELLED_SHARE, MIN_AOI_SHARE = 0.9, 0.95, 0.01  # of a tile
 MIN_IMAGERY_SHARE = 1 / 6  # of a tile, in an image that is mostly no-data
 MIN_CROP_SHARE = 0.75  # of the area of interest that the fullest crop shows
-MIN_REPORTED_SHARE = 0.005
 SYMMETRIES = 8  # bit 0 of one mirrors x, bit 1 mirrors y, and bit 2 then swaps x and y
 SLIVER_PX = 4
-APART_PX = 1.9  # more than a pixel's diagonal, and less than half a sliver
-DEFAULT_TILES, MAX_TILES = 10_000, 100_000  # from a service
-MAX_TILES_ALONG = 2_000_000  # the roads' length in tiles: the choice is made among all of them
-MAX_SCALE_RATIO = 1.5  # between the northernmost and southernmost tile
-SPARE_CELLS = 20  # drawn for each tile wanted, in search of empty ones
+MAX_TILES_ALONG = 2_000_000  # of a service, along the roads: the choice is made among all of them
+MAX_SCALE_RATIO = 1.5  # between its northernmost and southernmost tile
+SPARE_CELLS = 20  # drawn for each of its tiles that is wanted, in search of empty ones
 
 
 @dataclass(frozen=True)
 class SceneBlock:
-    """The windows of a scene whose top-left corners lie in `origins`."""
+    """A part of a scene's grid."""
 
-    source: LabelledImage
+    source: LabelledImage  # with only the roads near
     scene: Scene
     number: int  # of the scene
     name: str
     provenance: list[str]
-    extent: Box  # what all the scene's blocks cover
-    origins: Box
+    origins: NDArray  # the top-left corners of its tiles
+    box: Box  # they, and the crops that start in them
 
-    @property
-    def box(self) -> Box:
-        """The pixels that its windows can show."""
-        (left, top, right, bottom), size = self.origins, self.scene.tile.size_px
-        return left, top, right + size - 1, bottom + size - 1
-
-    def read(self) -> tuple[NDArray[np.uint8], Mask]:
+    def read(self) -> tuple[Pixels, Mask]:
         left, top, right, bottom = self.box
         return self.scene.read(left, top, right - left, bottom - top)
 
 
-def scene_rows(
-    sources: list[LabelledImage], tile: TileSpec, sampling: Sampling
-) -> tuple[Rows, dict[str, float]]:
-    """Return each tile with its split, and each split's share of the usable area."""
+def cut_scenes(sources: list[LabelledImage], tile: TileSpec, sampling: Sampling) -> Tiling:
+    """Cut a grid of tiles from each scene and, for training, turned crops too."""
     blocks, area_px, stems = [], 0.0, Counter(source.path.stem for source in sources)
     for number, source in enumerate(sources):
         name = source.path.stem + (f"~{number}" if stems[source.path.stem] > 1 else "")
         with source.open(tile) as scene:
-            blocks += make_blocks(source, scene, number, name)
+            blocks += _blocks(source, scene, number, name)
         area_px += shapely.area(scene.footprint if source.coverage is None else source.coverage)
-    crops = sampling.crops_for(area_px / tile.size_px**2)
-    jobs = [(block, crops, (sampling.seed, i)) for i, block in enumerate(blocks)]
+    enough = np.clip(ENOUGH_TILES / max(area_px / tile.size_px**2, 1), *CROPS_RANGE)
+    crops = (enough if sampling.crops is None else sampling.crops) if sampling.trains else 0
+    jobs = [(block, crops, (sampling.seed, n)) for n, block in enumerate(blocks)]
     with scene:  # files stay open from block to block, and close at the end
         roads, found = zip(*track(run_jobs(survey, jobs), "Reading labels", len(jobs)), strict=True)
     windows, has_aoi = np.concatenate(found), sources[0].has_aoi
     windows["block"] = np.repeat(range(len(blocks)), list(map(len, found)))
-    names = listed(source.path for source in sources)
-    usable = usable_windows(windows, names, tile, has_aoi, sampling.trains)
-    _report_left_out(windows[windows["on_grid"]], usable, has_aoi)
-    surveyed = list(zip(blocks, roads, strict=True))
-    rows, shares = cut_windows(usable, replace(sampling, crops=crops), cut, surveyed)
+    usable = usable_windows(windows, listed(one.path for one in sources), has_aoi, sampling.trains)
+    _report_left_out(windows[windows["on_grid"] & (windows["labelled"] | (not has_aoi))], usable)
+    cutters = [partial(cut, block, own) for block, own in zip(blocks, roads, strict=True)]
+    tiling = cut_windows(usable, tile, replace(sampling, crops=crops), cutters)
 
     def closing_files() -> Rows:
         with scene:
-            yield from rows
+            yield from tiling.rows
 
-    return closing_files(), shares
+    return tiling._replace(rows=closing_files())
 
 
-def make_blocks(source: LabelledImage, scene: Scene, number: int, name: str) -> list[SceneBlock]:
-    """Cover a scene, or its area of interest, with blocks. Each carries only its own roads."""
+def _blocks(source: LabelledImage, scene: Scene, number: int, name: str) -> list[SceneBlock]:
+    """Cover a scene, or its area of interest, with a grid, and divide that into blocks."""
     size, limit = scene.tile.size_px, np.array([scene.width, scene.height])
     low, high = 0 * limit, limit
     if source.has_aoi and source.coverage:
         low, high = np.reshape(source.coverage.bounds, (2, 2)).round().astype(int)
         spare = (size - (high - low)).clip(min=0)  # a small area lies in the middle of its tile
         low = np.minimum(low - spare // 2, limit - size).clip(min=0)
-        high = np.maximum(high, np.minimum(low + size, limit))
-    left, top, right, bottom = extent = (*low.tolist(), *high.tolist())
-    across, down = max(right - size, left) + 1, max(bottom - size, top) + 1
-    step = size * max(1, BLOCK_PX // size)
-    provenance = scene.crop(*extent).provenance
-    tree, blocks = shapely.STRtree(geometry.to_shapely(lines_of(source.roads))), []
-    for y in range(top, down, step):
-        for x in range(left, across, step):
-            origins = x, y, min(x + step, across), min(y + step, down)
-            block = SceneBlock(source, scene, number, name, provenance, extent, origins)
-            box = shapely.box(*block.box)
-            if source.roads:
-                near = [source.roads[i] for i in sorted(tree.query(box))]
-                block = replace(block, source=replace(source, labels=near))
-            if not source.has_aoi or box.intersects(source.coverage):
-                blocks.append(block)
+    axes, lasts = [], np.maximum(high - size, low).tolist()
+    for first, last in zip(low.tolist(), lasts, strict=True):
+        starts = list(range(first, last + 1, size))
+        if last - starts[-1] > THIN_STRIP * size:
+            starts.append(last)  # it overlaps the one before, to reach the far edge
+        axes.append(chunked(starts, max(1, BLOCK_PX // size)))
+    provenance, blocks = scene.crop(*low.tolist(), *high.tolist()).provenance, []
+    tree = shapely.STRtree(geometry.to_shapely(lines_of(source.roads)))
+    for xs, ys in product(*axes):
+        right, bottom = min(xs[-1] + size - 1, lasts[0]), min(ys[-1] + size - 1, lasts[1])
+        box, origins = (xs[0], ys[0], right + size, bottom + size), np.array([*product(xs, ys)])
+        if (outline := shapely.box(*box)).intersects(source.coverage) or not source.has_aoi:
+            own = replace(source, roads=[source.roads[i] for i in sorted(tree.query(outline))])
+            blocks.append(SceneBlock(own, scene, number, name, provenance, origins, box))
     return blocks
 
 
 def survey(block: SceneBlock, crops: float, seed: tuple[int, int]) -> tuple[Lines, NDArray]:
-    """Return a block's roads and its windows."""
-    source, scene, size = block.source, block.scene, block.scene.tile.size_px
-    left, top, _, _ = block.box
-    roads, valid = _block_labels(block)
-    valid &= block.read()[1]
-    labelled = pixels_in(source.coverage, block.box)
+    """Return a block's roads, and its windows: the grid's, and random crops."""
+    source, scene, box, size = block.source, block.scene, block.box, block.scene.tile.size_px
+    labelled, valid = pixels_in(source.coverage, box), block.read()[1]
     shown = labelled if source.has_aoi else np.ones_like(labelled)
-    roads = on_valid_ground(roads, valid & shown, (left, top))
+    roads = _trace(source.mask, scene, box, valid) if source.mask else lines_of(source.roads)
+    roads = on_valid_ground(roads, valid & shown, box[:2])
 
-    rng = np.random.default_rng(seed)
-    windows = candidate_windows(block.origins, block.extent, size, crops, rng)
+    rng, grid = np.random.default_rng(seed), make_windows(block.origins, size)
+    count = round(SPARE_CROPS * crops * covered_tiles(grid))
+    anywhere = rng.integers(box[:2], np.subtract(box[2:], size - 1), (count, 2))
+    windows = np.append(grid, make_windows(anywhere, size))
+    windows["scene"], windows["on_grid"][len(grid) :] = block.number, False
     if crops:  # in rotation, so that one place is turned every way before any way twice
         windows["symmetry"] = (rng.integers(SYMMETRIES) + np.arange(len(windows))) % SYMMETRIES
-    x, y, on_grid = windows["x"], windows["y"], windows["on_grid"]
-    valid_share, shown_share, labelled_share = (
-        _window_means(mask, x - left, y - top, size) for mask in (valid & shown, shown, labelled)
-    )
-    imagery = valid_share / shown_share.clip(min=1e-9)
+
+    def count_in(mask: Mask) -> NDArray:
+        origins = np.vstack([block.origins, anywhere]) - box[:2]
+        return np.array([np.count_nonzero(mask[y : y + size, x : x + size]) for x, y in origins])
+
+    imagery, share = count_in(valid & shown) / count_in(shown).clip(1), count_in(labelled) / size**2
     # Where no-data leaves only a strip, as at the edge of a survey, its fullest tiles have to do.
-    fullest = imagery[on_grid].max() if min(scene.width, scene.height) >= size else 1
+    fullest = imagery[: len(grid)].max() if min(scene.width, scene.height) >= size else 1
     windows["valid"] = imagery >= MIN_VALID_SHARE * max(fullest, MIN_IMAGERY_SHARE)
-    windows["labelled"] = is_labelled(labelled_share, source.has_aoi)
+    windows["labelled"] = share >= (MIN_AOI_SHARE if source.has_aoi else MIN_LABELLED_SHARE)
     if source.has_aoi:
-        windows["labelled"] &= on_grid | (labelled_share >= MIN_CROP_SHARE * labelled_share.max())
+        windows["labelled"] &= windows["on_grid"] | (share >= MIN_CROP_SHARE * share.max())
     else:
         windows["crossed"] = runs_across(source.coverage, scene.width, scene.height)
-    windows["has_road"], windows["scene"] = _have_roads(roads, x, y, size), block.number
+    windows["has_road"] = count_in(pixels_in(shapely.MultiLineString(roads), box)) > SLIVER_PX
     corners = apply(scene.transform, windows["corners"]).reshape(-1, 2)
     if scene.crs:
         corners = reproject(corners, scene.crs, LONLAT)
@@ -176,6 +164,28 @@ def survey(block: SceneBlock, crops: float, seed: tuple[int, int]) -> tuple[Line
         corners += FRAME_SPACING * (2 + block.number if scene.source.transform.is_identity else 1)
     windows["corners"] = corners.reshape(-1, 4, 2)
     return roads, windows
+
+
+def _trace(mask: RoadMask, scene: Scene, box: Box, valid: Mask) -> Lines:
+    """Return a mask's roads around `box`, and clear `valid` wherever the mask has no-data."""
+    left, top, right, bottom = box
+    x0, y0 = max(left - MASK_MARGIN_PX, 0), max(top - MASK_MARGIN_PX, 0)
+    x1, y1 = min(right + MASK_MARGIN_PX, scene.width), min(bottom + MASK_MARGIN_PX, scene.height)
+    road, known = mask.read(scene, (x0, y0, x1, y1))
+    known = known[top - y0 : bottom - y0, left - x0 : right - x0]
+    valid[: known.shape[0], : known.shape[1]] &= known
+    return [np.add(line, (x0, y0)) for line in mask_to_roads(road)]
+
+
+def _report_left_out(grid: NDArray, usable: NDArray) -> None:
+    total, valid, used = map(covered_tiles, (grid, grid[grid["valid"]], usable[usable["on_grid"]]))
+    if share := round(1 - valid / total, 2):
+        log.info(f"Left out {share:.0%} of the ground: no-data.")
+    if share := round((valid - used) / total, 2):
+        log.warning(
+            f"Left out {share:.0%} of the ground: it lies beyond the outermost roads, and may have "
+            "roads that nobody drew. If it is labelled, say so with --aoi or --complete."
+        )
 
 
 def cut(block: SceneBlock, roads: Lines, windows: NDArray) -> list[Row]:
@@ -193,55 +203,11 @@ def cut(block: SceneBlock, roads: Lines, windows: NDArray) -> list[Row]:
         labels = tile_roads([roads[i] for i in tree.query(box)], x, y, symmetry, size, described)
         name = f"{block.name}_{x}_{y}" if max(scene.width, scene.height) > size else block.name
         image = pixels[y - top :, x - left :][:size, :size]
-        rows.append(cut_tile(name, source.path.name, image, labels, grid, x, y, symmetry))
+        rows.append(_placed_row(name, source.path.name, image, labels, grid, x, y, symmetry))
     return [row | {"provenance": block.provenance} for row in rows]
 
 
-def _block_labels(block: SceneBlock) -> tuple[Lines, Mask]:
-    """Return the roads around a block, and which of its pixels are not a mask's no-data."""
-    (left, top, right, bottom), scene = block.box, block.scene
-    labels, valid = block.source.labels, np.ones((bottom - top, right - left), bool)
-    if not isinstance(labels, RoadMask):
-        return lines_of(labels), valid
-    x0, y0 = max(left - MASK_MARGIN_PX, 0), max(top - MASK_MARGIN_PX, 0)
-    x1, y1 = min(right + MASK_MARGIN_PX, scene.width), min(bottom + MASK_MARGIN_PX, scene.height)
-    mask, known = labels.read(scene, (x0, y0, x1, y1))
-    known = known[top - y0 : bottom - y0, left - x0 : right - x0]
-    valid[: known.shape[0], : known.shape[1]] = known
-    return [np.add(road, (x0, y0)) for road in mask_to_roads(mask)], valid
-
-
-def _have_roads(roads: Lines, x: NDArray, y: NDArray, size: int) -> Mask:
-    """Return which windows keep a road. Only one that is near the border needs a close look."""
-    tree, boxes = shapely.STRtree(geometry.to_shapely(roads)), shapely.box(x, y, x + size, y + size)
-    found = np.zeros(len(boxes), bool)
-    found[tree.query(shapely.buffer(boxes, -SLIVER_PX), "intersects")[0]] = True
-    for i in np.setdiff1d(tree.query(boxes, "intersects")[0], np.flatnonzero(found)):
-        near = [roads[j] for j in tree.query(boxes[i])]
-        found[i] = bool(tile_roads(near, x[i], y[i], 0, size, []))
-    return found
-
-
-def _window_means(mask: Mask, x: NDArray, y: NDArray, size: int) -> NDArray[np.float64]:
-    if mask.all():
-        return np.ones(len(x))
-    sums = np.pad(mask.cumsum(1, np.int32).cumsum(0, np.int32), ((1, 0), (1, 0)))
-    return (sums[y + size, x + size] - sums[y, x + size] - sums[y + size, x] + sums[y, x]) / size**2
-
-
-def _report_left_out(grid: NDArray, usable: NDArray, has_aoi: bool) -> None:
-    grid = grid[grid["labelled"]] if has_aoi else grid
-    total, valid = grid["area"].sum(), grid["area"][grid["valid"]].sum()
-    if (share := 1 - valid / total) > MIN_REPORTED_SHARE:
-        log.info(f"Left out {share:.0%} of the ground: no-data.")
-    if (share := (valid - usable["area"].sum()) / total) > MIN_REPORTED_SHARE:
-        log.warning(
-            f"Left out {share:.0%} of the ground: it lies beyond the outermost roads, and may have "
-            "roads that nobody drew. If it is labelled, say so with --aoi or --complete."
-        )
-
-
-def cut_tile(
+def _placed_row(
     name: str, source: str, pixels: Pixels, roads: Roads, grid: Grid, x: int, y: int, symmetry: int
 ) -> Row:
     """Return the row of the tile at (x, y) of `grid`. Its `roads` are turned already."""
@@ -251,14 +217,12 @@ def cut_tile(
     return row | {"x": x, "y": y, "crs": grid.crs and str(grid.crs), "transform": to_map[:6]}
 
 
-def pixels_in(area: shapely.Geometry | None, box: Box) -> Mask:
-    """Return which pixels of `box` lie in `area`. With None, all do."""
+def pixels_in(shape: shapely.Geometry | None, box: Box) -> Mask:
+    """Return which pixels of `box` lie in an area, or on lines. With None, all do."""
     left, top, right, bottom = box
-    shape = bottom - top, right - left
-    parts = shapely.get_parts(shapely.get_parts(shapely.intersection(area, shapely.box(*box))))
-    if not len(parts := parts[shapely.area(parts) > 0]):
-        return np.full(shape, area is None)
-    return geometry_mask(parts, shape, Affine.translation(left, top), invert=True)
+    if not shape:
+        return np.full((bottom - top, right - left), shape is None)
+    return ~geometry_mask([shape], (bottom - top, right - left), Affine.translation(left, top))
 
 
 def tile_roads(lines: Lines, x: int, y: int, symmetry: int, size_px: int, sources: Roads) -> Roads:
@@ -275,7 +239,7 @@ def tile_roads(lines: Lines, x: int, y: int, symmetry: int, size_px: int, source
         for line in inside
         if min(degree[end] for end in geometry.ends(line)) > 1 or geometry.length(line) >= SLIVER_PX
     ]
-    kept = geometry.canonical(_hold_apart(kept, size_px), size_px)
+    kept = geometry.canonical(kept, size_px)
     if not any(road.attributes for road in sources):
         return [Road(line) for line in kept]
     near = [
@@ -284,23 +248,6 @@ def tile_roads(lines: Lines, x: int, y: int, symmetry: int, size_px: int, source
         for part in geometry.clip([road.line], box)
     ]
     return [road.along(road.line.round()) for road in inherit(kept, near)]
-
-
-def _hold_apart(lines: Lines, size_px: int) -> Lines:
-    """Shorten a road that rounding would join to another, as at an overpass on the border."""
-    taken: dict[geometry.Point, geometry.Point] = {}
-    degree, result = geometry.degrees(lines), []
-    for line in lines:
-        gaps = []
-        for end in geometry.ends(line):
-            x, y = (min(round(at), size_px - 1) for at in end)
-            is_cut = degree[end] == 1 and bool({x, y} & {0, size_px - 1})
-            gaps.append(APART_PX if is_cut and taken.setdefault((x, y), end) != end else 0)
-        if any(gaps):
-            whole = shapely.LineString(line)
-            line = shapely.get_coordinates(substring(whole, gaps[0], whole.length - gaps[1]))
-        result.append(line)
-    return result
 
 
 def dihedral_pixels(pixels: Pixels, symmetry: int) -> Pixels:
@@ -314,110 +261,72 @@ def dihedral(symmetry: int, size: int) -> Affine:
     return Affine.permutation() @ mirror if symmetry & 4 else mirror
 
 
-def service_rows(
-    source: LabelledImage, tile: TileSpec, sampling: Sampling, max_tiles: int
-) -> tuple[TileSpec, Rows, dict[str, float]]:
-    """Download what is needed, and return the tile's form and what `scene_rows` does."""
+def cut_service(source: LabelledImage, tile: TileSpec, sampling: Sampling, count: int) -> Tiling:
+    """Query a service as the paper does: where roads lie, and at some places between them.
+
+    Its tiles form a grid over the world's pixels at one zoom level, and are named `COLUMN_ROW`.
+    """
     points = np.concatenate(lines_of(source.roads))
     (west, south), (east, north) = points.min(axis=0) - 1e-5, points.max(axis=0) + 1e-5
     scales = np.cos(np.radians(points[:, 1]))
-    if scales.max() > MAX_SCALE_RATIO * scales.min():
+    if max(-south, north) > MAX_LATITUDE or scales.max() > MAX_SCALE_RATIO * scales.min():
         raise UserError(
-            f"the roads span latitudes {south:.1f} to {north:.1f}, where one zoom level has too "
-            "many scales. Give a smaller region."
+            f"the roads span latitudes {south:.1f} to {north:.1f}, which no zoom level shows at "
+            "one scale. Check that longitude comes first, or give a smaller region."
         )
     box = shapely.box(west, south, east, north)
     service = Service(str(source.image), box, tile.resolution_m or 1, wms_px=tile.size_px)
-    return service.at_sharpest_zoom(partial(_rows_at_zoom, source, tile, sampling, max_tiles))
+    return service.at_sharpest_zoom(partial(_cut_zoom, source, tile, sampling, count))
 
 
-def _rows_at_zoom(
-    source: LabelledImage, tile: TileSpec, sampling: Sampling, max_tiles: int, service: Service
-) -> tuple[TileSpec, Rows, dict[str, float]]:
-    roads, has_aoi, size = source.roads, source.has_aoi, tile.size_px
-    tile = replace(tile, resolution_m=service.resolution_m)
-
+def _cut_zoom(
+    source: LabelledImage, tile: TileSpec, sampling: Sampling, count: int, service: Service
+) -> Tiling:
     def to_pixels(points: NDArray) -> NDArray:
         points = points.clip((-np.inf, -MAX_LATITUDE), (np.inf, MAX_LATITUDE))
         return service.world.from_map(points, LONLAT)
 
-    tree = shapely.STRtree(shapely.transform(geometry.to_shapely(lines_of(roads)), to_pixels))
+    tile, size = replace(tile, resolution_m=service.resolution_m), tile.size_px
+    lines = geometry.transformed(lines_of(source.roads), to_pixels)
+    tree, rng = shapely.STRtree(geometry.to_shapely(lines)), np.random.default_rng(sampling.seed)
     coverage = shapely.make_valid(shapely.transform(source.coverage, to_pixels))
-    rng = np.random.default_rng(sampling.seed)
-    windows = _service_windows(tree, coverage, has_aoi, size, max_tiles, rng)
-    windows = usable_windows(windows, service.name, tile, has_aoi, needs_roads=False)
-    pool = rng.permutation(len(windows))
-    windows = windows[np.sort(pool[balance(windows["has_road"][pool], max_tiles, sampling)])]
-    corners = windows[["x", "y"]].tolist()
-    log.info(f"{len(corners):,} tiles at zoom {service.zoom}, {tile.resolution_m:.3g} m a pixel.")
-    arrived = service.download([(x, y, x + size, y + size) for x, y in corners])
+    aoi = coverage if source.has_aoi else None
+
+    inside = shapely.intersection(tree.geometries, aoi) if aoi else tree.geometries
+    origins = size * _cells(inside, size, count, rng)
+    windows, boxes = make_windows(origins, size), shapely.box(*origins.T, *(origins + size).T)
+    covered = shapely.area(boxes if coverage is None else shapely.intersection(boxes, coverage))
+    windows["labelled"] = covered / size**2 >= (MIN_AOI_SHARE if aoi else MIN_LABELLED_SHARE)
+    windows["valid"], windows["crossed"] = True, not aoi
+    windows["has_road"][tree.query(boxes, "intersects")[0]] = True
+    windows = rng.permutation(usable_windows(windows, service.name, bool(aoi), needs_roads=False))
+    windows = np.sort(windows[balance(windows["has_road"], count, sampling)], order="block")
+
+    log.info(f"{len(windows):,} tiles at zoom {service.zoom}, {tile.resolution_m:.3g} m a pixel.")
+    boxes = boxes[windows["block"]]
+    arrived = service.download(shapely.bounds(boxes).astype(np.int64).tolist())
     if not any(arrived):
-        raise NoImagery(
-            f"{service.name} has no imagery where these roads lie, at zoom {service.zoom}. "
-            "Check the URL, or try a coarser --resolution."
-        )
+        raise NoImagery(f"{service.name} has no whole tile here. Try a coarser --resolution.")
     if missing := arrived.count(False):
-        log.warning(f"Left out {missing:,} of {len(corners):,} tiles, which have no imagery.")
-    jobs = []
-    for x, y in corners:
-        box = shapely.box(x, y, x + size, y + size)
-        near = tree.query(box, "intersects")
-        own = [roads[i].along(shapely.get_coordinates(tree.geometries[i])) for i in near]
-        jobs.append((service, own, box & coverage if has_aoi else None))
-    windows["block"] = np.arange(len(windows))
-    return tile, *cut_windows(windows[arrived], replace(sampling, crops=0), _cut_service_tile, jobs)
+        log.warning(f"Left out {missing:,} of {len(windows):,} tiles, which have no imagery.")
+    cutters = []
+    for box in boxes:
+        roads = [source.roads[i].along(lines[i]) for i in tree.query(box, "intersects")]
+        cutters.append(partial(_cut_service_tile, service, roads, aoi and aoi & box))
+    windows["block"] = range(len(windows))
+    return cut_windows(windows[arrived], tile, replace(sampling, crops=0), cutters)
 
 
-def label_service(
-    url: str, files: list[RoadFile], crs: CRS | None, aoi: shapely.Geometry | None, complete: bool
-) -> LabelledImage:
-    """Give a service the roads that touch `aoi`, if any, and its labelled area, in degrees."""
-    roads, districts = [], []
-    for file in (file for file in files if file.roads):
-        own = file.in_lonlat(crs)
-        if not all((abs(road.line[:, 1]) <= MAX_LATITUDE).all() for road in own):
-            raise UserError(
-                f"{file.path} has latitudes beyond {MAX_LATITUDE}, where services have no tiles. "
-                "Check its CRS, and that its axes are not swapped."
-            )
-        roads += own
-        to_lonlat = partial(reproject, source=file.known_crs(crs), target=LONLAT)
-        districts.append(shapely.make_valid(shapely.transform(file.coverage, to_lonlat)))
-    if aoi:
-        roads = list(compress(roads, shapely.intersects(aoi, geometry.to_shapely(lines_of(roads)))))
-    if not roads:
-        where = " within --aoi" if aoi else ""
-        raise UserError(f"the road files hold no roads{where}, so there is nowhere to query.")
-    coverage = aoi or (None if complete else shapely.union_all(districts))
-    return LabelledImage(url, roads, coverage, has_aoi=bool(aoi))
-
-
-def _service_windows(
-    tree: shapely.STRtree,
-    coverage: shapely.Geometry | None,
-    has_aoi: bool,
-    size: int,
-    max_tiles: int,
-    rng: np.random.Generator,
-) -> NDArray:
-    """Return the windows of the world's grid that the roads cross, and some between them."""
-    lines = shapely.intersection(tree.geometries, coverage) if has_aoi else tree.geometries
+def _cells(lines: NDArray, size: int, count: int, rng: np.random.Generator) -> NDArray:
+    """Return the column and row of each tile that `lines` cross, and of some between them."""
     if (length := shapely.length(lines).sum() / size) > MAX_TILES_ALONG:
         raise UserError(
             f"the roads are {length:,.0f} tiles long, and the limit is {MAX_TILES_ALONG:,}. "
             "Give a smaller region, or a coarser --resolution."
         )
-    along = shapely.get_coordinates(shapely.segmentize(lines, size / 4)) // size
-    along = np.unique(along.astype(np.int64), axis=0)
-    low, extent = along.min(axis=0), np.ptp(along, axis=0) + 1
-    drawn = rng.choice(extent.prod(), min(extent.prod(), SPARE_CELLS * max_tiles), replace=False)
-    anywhere = low + np.column_stack(np.unravel_index(drawn, extent))
-    corners = size * np.unique(np.concatenate([along, anywhere]), axis=0)
-    windows, boxes = make_windows(corners, size), shapely.box(*corners.T, *(corners + size).T)
-    covered = shapely.area(boxes if coverage is None else shapely.intersection(boxes, coverage))
-    windows["labelled"], windows["crossed"] = is_labelled(covered / size**2, has_aoi), not has_aoi
-    windows["has_road"][tree.query(boxes, "intersects")[0]] = windows["valid"] = True
-    return windows
+    along = (shapely.get_coordinates(shapely.segmentize(lines, size / 4)) // size).astype(np.int64)
+    between = rng.integers(along.min(axis=0), along.max(axis=0) + 1, (SPARE_CELLS * count, 2))
+    return np.unique(np.vstack([along, between]), axis=0)
 
 
 def _cut_service_tile(
@@ -431,5 +340,35 @@ def _cut_service_tile(
         return [None]
     lines = on_valid_ground(lines_of(roads), valid & shown, (x, y))
     name, labels = f"{x // size}_{y // size}", tile_roads(lines, x, y, 0, size, roads)
-    row = cut_tile(name, "service", pixels * shown[..., None], labels, service.world, x, y, 0)
+    row = _placed_row(name, "service", pixels * shown[..., None], labels, service.world, x, y, 0)
     return [row | {"provenance": [",".join(map(str, service.aoi.bounds))]}]
+
+
+def cut_captioned(
+    captions: dict[str, LabelledImage], tile: TileSpec, sampling: Sampling, own_size: bool
+) -> Tiling:
+    """Make one tile of each image, by its id. Its roads keep their order and vertices."""
+    sources, plain = list(captions.values()), replace(tile, resolution_m=None)
+    with sources[0].open(plain) as first:
+        tile = replace(tile, size_px=first.source_size[0]) if own_size else tile
+    tile = replace(tile, value_range=infer_tile_spec(sources, plain, has_scale=False).value_range)
+    windows = make_windows(np.outer(range(len(captions)), (tile.size_px, 0)), tile.size_px)
+    windows["scene"] = range(len(captions))
+    windows["has_road"] = [bool(one.roads) or one.unlocated for one in sources]
+    cutters = [partial(_cut_captioned, name, one, tile) for name, one in captions.items()]
+    return cut_windows(windows, tile, replace(sampling, crops=0, max_empty_share=1), cutters)
+
+
+def _cut_captioned(name: str, source: LabelledImage, tile: TileSpec, _: NDArray) -> list[Row]:
+    with source.open(replace(tile, resolution_m=None)) as scene:
+        pixels, (width, height) = scene.read(0, 0, scene.width, scene.height)[0], scene.source_size
+    farthest = max((road.line.max() for road in source.roads), default=0)
+    if width != height or farthest > width:
+        raise UserError(
+            f"{source.path} is {width} x {height} px, and the caption of image_id {name!r} reaches "
+            f"{farthest:.0f}. Give a square image, of the size that it was captioned at."
+        )
+    pixels = np.asarray(Image.fromarray(pixels).resize((tile.size_px, tile.size_px)))
+    scale, last = tile.size_px / width, tile.size_px - 1
+    roads = [Road((road.line * scale).round().clip(0, last)) for road in source.roads]
+    return [make_row(name, pixels, Sample(roads, source.unlocated), source.path.name)]

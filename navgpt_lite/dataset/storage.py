@@ -1,19 +1,19 @@
-"""A built dataset, read back. Imports no GDAL, so training runs on a bare GPU image.
+"""The dataset folder: a Parquet file for each split, a card that `datasets` reads, and a manifest.
 
-The folder holds `data/SPLIT-DIGEST.parquet` for each split and a manifest. It is read in place:
-nothing is cached that could outlive a rebuild.
+It is read in place, so that nothing cached can outlive a rebuild, and without GDAL, so that
+training runs on a bare GPU image.
 """
 
 import hashlib
 import io
 import json
 import math
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from itertools import chain, repeat
+from functools import cached_property, lru_cache
+from itertools import zip_longest
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,47 +21,51 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
+from more_itertools import chunked, map_reduce
 from PIL import Image, ImageDraw
 
 from navgpt_lite.dataset import massachusetts
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
-from navgpt_lite.roads.captions import parse_caption, write_caption
+from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.roads.overlay import overlay
 from navgpt_lite.roads.types import LabelSpec, Pixels, Road, Roads, Sample, TileSpec, Value
 
+Row = dict[str, Any]
+Rows = Iterable[tuple[str, Row]]  # each with the name of its split
+
 FORMAT_VERSION = 2  # 1 had no attributes, and no `labels` in its manifest
-MANIFEST, SPLIT_FILES = "navgpt_dataset.json", "data/*.parquet"
 SPLITS = ("train", "validation", "test")
+MANIFEST, CARD, CONTACT_SHEET = "navgpt_dataset.json", "README.md", "contact_sheet.png"
+SPLIT_FILES, DIGEST_FILES = "data/*.parquet", f"data/*-{'[0-9a-f]' * 16}.parquet"
+OUR_FILES = (MANIFEST, CARD, CONTACT_SHEET, "data", DIGEST_FILES, ".DS_Store")
+GROUP_PIXELS = 500_000  # reading one tile reads its whole row group
+PARQUET_OPTIONS = {"use_dictionary": False, "write_statistics": False}
+SHEET_COLUMNS, SHEET_TILES = 6, 12  # the contact sheet shows this many of each split
+CELL_PX, LABEL_PX, GAP_PX = 224, 20, 4
 
 
 class Tiles:
     """The tiles of one split. Only `image` decodes pixels."""
 
     def __init__(self, files: list[Path]) -> None:
-        self._files = files
-        self._groups: list[tuple[pq.ParquetFile, int]] = []
-        self._starts = [0]  # the first row of each group
-        self._last: tuple[int, pa.ChunkedArray] = (-1, None)
-        self.ids: list[str] = []
+        self._files, self._read_images = files, lru_cache(1)(_read_images)
+        self._places: list[tuple[pq.ParquetFile, int, int]] = []  # each tile's file, group and row
         self._labels: list[pa.Table] = []
         for path in files:
             try:
                 file = pq.ParquetFile(path)
-                names = file.schema_arrow.names
-                # A dataset from elsewhere may have only the paper's captions.
-                columns = {"roads", "attributes"} & set(names) if "roads" in names else {"caption"}
-                labels = file.read(["image_id", *columns])
-                self.ids += map(str, labels["image_id"].to_pylist())
-                self._labels.append(labels.select(sorted(columns)))
+                self._labels.append(file.read(["image_id", "roads", "attributes"]))
+                self._labels[-1].select(["image_id", "roads"])  # `read` skips a missing column
             except (pa.ArrowException, KeyError) as error:
                 raise UserError(
-                    f"{path} is damaged, or lacks the columns image_id and caption ({error}). "
+                    f"{path} is damaged, or lacks the columns image_id and roads ({error}). "
                     "Make it again with `navgpt-lite build`."
                 ) from None
             for group in range(file.num_row_groups):
-                self._groups.append((file, group))
-                self._starts.append(self._starts[-1] + file.metadata.row_group(group).num_rows)
+                rows = range(file.metadata.row_group(group).num_rows)
+                self._places += [(file, group, row) for row in rows]
+        self.ids = [str(name) for table in self._labels for name in table["image_id"].to_pylist()]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -71,41 +75,32 @@ class Tiles:
 
     @cached_property
     def samples(self) -> list[Sample]:
-        labels = (label for table in self._labels for label in table.to_pylist())
-        return [self._sample(*pair) for pair in zip(self.ids, labels, strict=True)]
+        return [_sample(row) for table in self._labels for row in table.to_pylist()]
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the split's content."""
-        return hashlib.sha256("".join(map(file_digest, self._files)).encode()).hexdigest()[:16]
+        return hashlib.sha256("".join(map(_digest, self._files)).encode()).hexdigest()[:16]
 
     def image(self, index: int) -> Pixels:
-        index = range(len(self))[index]
-        wanted = bisect_right(self._starts, index) - 1
-        held, images = self._last
-        if held != wanted:
-            file, group = self._groups[wanted]
-            images = file.read_row_group(group, ["image"], use_threads=False)["image"]
-            self._last = wanted, images
-        encoded = images[index - self._starts[wanted]]["bytes"].as_py()
+        file, group, row = self._places[index]
+        encoded = self._read_images(file, group)[row]["bytes"].as_py()
         return np.array(Image.open(io.BytesIO(encoded)).convert("RGB"))
 
-    def _sample(self, image_id: str, label: dict[str, Any]) -> Sample:
-        if "roads" in label:
-            lines = label["roads"] or []
-            values: Iterable[dict[str, Any]] = chain(label.get("attributes") or [], repeat({}))
-            roads = [
-                Road(np.array(line, float), 1.0, {k: v for k, v in own.items() if v is not None})
-                for line, own in zip(lines, values, strict=False)
-            ]
-            return Sample(roads, unlocated=label["roads"] is None)
-        try:
-            return parse_caption(label["caption"] or "")
-        except UserError as error:
-            raise UserError(f"tile {image_id!r} of {self._files[0].parent}: {error}") from None
+
+def _read_images(file: pq.ParquetFile, group: int) -> pa.ChunkedArray:
+    return file.read_row_group(group, ["image"], use_threads=False)["image"]
 
 
-def file_digest(path: Path) -> str:
+def _sample(row: Row) -> Sample:
+    roads = [
+        Road(np.array(line, float), 1.0, {k: v for k, v in (own or {}).items() if v is not None})
+        for line, own in zip_longest(row["roads"] or [], row.get("attributes") or [])
+    ]
+    return Sample(roads, unlocated=row["roads"] is None)
+
+
+def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -141,83 +136,55 @@ def open_dataset(path: str | Path, needed: Sequence[str] = SPLITS) -> TileDatase
 
     Of that last one, only the `needed` splits are fetched and built.
     """
-    folders = [Path(path).expanduser()]
-    if is_massachusetts(path):
-        folders = massachusetts.split_folders(str(path), needed)
-    elif not folders[0].exists():
-        folders = [_download(str(path))]
-    files: dict[str, list[Path]] = {}
-    for file in sorted(file for folder in folders for file in folder.glob(SPLIT_FILES)):
-        files.setdefault(file.stem.partition("-")[0], []).append(file)
-    if not files:
+    name, folders = str(path), [Path(path).expanduser()]
+    if is_massachusetts(name):
+        folders = massachusetts.split_folders(name, needed)
+    elif name.count("/") == 1 and not folders[0].parent.is_dir():
+        folders = [_download(name)]
+    paths = sorted(file for folder in folders for file in folder.glob(SPLIT_FILES))
+    found = map_reduce(paths, lambda file: file.stem.partition("-")[0])
+    if not (files := {split: found[split] for split in (*SPLITS, *found) if split in found}):
         raise UserError(
-            f"{path} is not a dataset: it has no data/SPLIT-*.parquet. "
-            "Make one with `navgpt-lite build`."
+            f"there is no dataset at {name}, which would have data/SPLIT-*.parquet. "
+            "Check the path, or make the dataset with `navgpt-lite build`."
         )
-    files = {name: files[name] for name in (*SPLITS, *files) if name in files}
-    if (manifest := folders[0] / MANIFEST).exists():
-        return _with_manifest(str(path), files, manifest)
-    # `push_to_hub` uploads the tiles without the manifest.
-    splits = [Tiles(paths) for paths in files.values()]
-    roads = (road for tiles in splits for sample in tiles.samples for road in sample.roads)
-    labels = LabelSpec(attribute_values(roads))
-    return TileDataset(str(path), TileSpec(len(splits[0].image(0))), labels, files)
-
-
-def attribute_values(roads: Iterable[Road]) -> dict[str, tuple[Value, ...]]:
-    """Return the values that each attribute takes on `roads`, in order."""
-    found: dict[str, set[Value]] = {}
-    for road in roads:
-        for name, value in road.attributes.items():
-            found.setdefault(name, set()).add(value)
-    return {name: tuple(sorted(values, key=str)) for name, values in found.items()}
-
-
-def _with_manifest(name: str, files: dict[str, list[Path]], path: Path) -> TileDataset:
+    if not (manifest := folders[0] / MANIFEST).exists():  # `push_to_hub` uploads only the tiles
+        tiles = Tiles(paths)
+        values = attribute_values(road for sample in tiles.samples for road in sample.roads)
+        return TileDataset(name, TileSpec(len(tiles.image(0))), LabelSpec(values), files)
     try:
-        manifest = json.loads(path.read_text(encoding="utf-8-sig"))
-        if manifest["format_version"] <= FORMAT_VERSION:
-            labels = LabelSpec(**manifest.get("labels", {}))
-            attributes = {key: tuple(values) for key, values in dict(labels.attributes).items()}
-            tile, places = TileSpec(**manifest["tile"]), tuple(manifest.get("provenance", ()))
-            return TileDataset(name, tile, replace(labels, attributes=attributes), files, places)
+        about = json.loads(manifest.read_bytes())
+        if about["format_version"] <= FORMAT_VERSION:
+            tile, labels = TileSpec(**about["tile"]), LabelSpec(**about.get("labels", {}))
+            values = {key: tuple(own) for key, own in dict(labels.attributes).items()}
+            provenance = tuple(about.get("provenance", ()))
+            return TileDataset(name, tile, replace(labels, attributes=values), files, provenance)
     except (ValueError, KeyError, TypeError, RecursionError, UserError) as error:
-        raise UserError(f"{path} is damaged ({error}). Build the dataset again.") from None
+        raise UserError(f"{manifest} is damaged ({error}). Build the dataset again.") from None
     raise UserError(
-        f"{path} has format_version {manifest['format_version']}, and this navgpt_lite "
+        f"{manifest} has format_version {about['format_version']}, and this navgpt_lite "
         f"reads up to {FORMAT_VERSION}. Upgrade navgpt_lite."
     )
 
 
 def _download(repo_id: str) -> Path:
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
 
-    advice = "Check the path, or make the dataset with `navgpt-lite build`."
-    if repo_id.count("/") != 1 or Path(repo_id).parent.is_dir():
-        raise UserError(f"there is no dataset at {repo_id}. {advice}")
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo_id, repo_type="dataset", allow_patterns=[MANIFEST, SPLIT_FILES]
-            )
-        )
+        wanted = [MANIFEST, SPLIT_FILES]
+        return Path(snapshot_download(repo_id, repo_type="dataset", allow_patterns=wanted))
     except (OSError, ValueError) as error:
         raise UserError(
             f"{repo_id} is neither a folder nor a dataset that the Hub will give "
-            f"({type(error).__name__}). {advice} For a private one, run `hf auth login`."
+            f"({type(error).__name__}). Check the name. For a private one, run `hf auth login`."
         ) from None
 
 
-Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]  # each with the name of its split
-
-CONTACT_SHEET, CARD = "contact_sheet.png", "README.md"
-GROUP_BYTES = 1 << 20  # reading one tile reads its whole row group
-PARQUET_OPTIONS = {"use_dictionary": False, "write_statistics": False}
-DIGEST_FILES = f"data/*-{'[0-9a-f]' * 16}.parquet"
-OUR_FILES = (MANIFEST, CONTACT_SHEET, CARD, "data", DIGEST_FILES, ".DS_Store")
-SHEET_COLUMNS, SHEET_ROWS = 6, 3  # of the first split; each other split gets one row
-CELL_PX, LABEL_PX, GAP_PX = 224, 20, 4
+def attribute_values(roads: Iterable[Road]) -> dict[str, tuple[Value, ...]]:
+    """Return the values that each attribute takes on `roads`, in order."""
+    pairs = (pair for road in roads for pair in road.attributes.items())
+    found = map_reduce(pairs, itemgetter(0), itemgetter(1), set)
+    return {name: tuple(sorted(values, key=str)) for name, values in found.items()}
 
 
 def make_row(image_id: str, pixels: Pixels, sample: Sample, source: str) -> Row:
@@ -236,46 +203,37 @@ def make_row(image_id: str, pixels: Pixels, sample: Sample, source: str) -> Row:
 
 
 def check_replaceable(out: Path) -> None:
-    """Refuse an `out` that holds anything but an earlier dataset."""
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not (out / MANIFEST).exists():
-        raise UserError(f"{out} exists and is not a dataset made by build. Choose another --out.")
+    """Refuse an `out` that holds anything but an earlier dataset, as it was written."""
     ours = {path for pattern in OUR_FILES for path in out.glob(pattern)}
-    for path in out.rglob("*"):
-        if path not in ours:
-            raise UserError(
-                f"rebuilding {out} would delete {path}, which build did not write. "
-                "Move it, or choose another --out."
-            )
-    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):  # nothing to go by
+    with suppress(OSError, ValueError, LookupError, TypeError):  # there is nothing to go by
         if json.loads((out / MANIFEST).read_bytes())["card_sha256"] != _card_digest(out):
+            ours.remove(out / CARD)
+    for path in [out] if out.is_file() else out.rglob("*"):
+        if path not in ours or out / MANIFEST not in ours:
             raise UserError(
-                f"rebuilding {out} would undo the edits in {out / CARD}. "
-                "Move it, or choose another --out."
+                f"building {out} would delete {path}, which build did not write, or which has "
+                "been edited since. Move it, or choose another --out."
             )
 
 
-def write_dataset(
-    out: Path, tile: TileSpec, rows: Iterable[tuple[str, Row]], labels: LabelSpec | None = None
-) -> None:
+def write_dataset(out: Path, tile: TileSpec, rows: Rows, labels: LabelSpec | None = None) -> None:
     """Write each row into the split named with it. `out` changes only once all is written.
 
     Roads keep the attributes that `labels` names. The manifest lists the training rows' provenance.
     """
-    labels = labels or LabelSpec()
+    labels, files = labels or LabelSpec(), []
     with replacing(out) as draft:
         (draft / "data").mkdir(parents=True)
-        splits, provenance = _write_splits(draft / "data", rows, _schema(labels))
-        if not splits:
-            raise UserError("the imagery gave no tile: all of it is missing or no-data.")
-        files = []
-        for name in splits:
+        group_rows = math.ceil(GROUP_PIXELS / tile.size_px**2)
+        provenance = _write_splits(draft / "data", rows, _schema(labels), group_rows)
+        found = [file.name for file in sorted((draft / "data").iterdir())]
+        for split in (split for split in dict.fromkeys([*SPLITS, *found]) if split in found):
             # With its digest in its name, no cache can mistake a file for an earlier build's.
-            file = draft / "data" / name
-            path = f"data/{name}-{file_digest(file)[:16]}.parquet"
-            file.rename(draft / path)
-            files.append({"split": name, "path": path})
+            path = f"data/{split}-{_digest(draft / 'data' / split)[:16]}.parquet"
+            (draft / "data" / split).rename(draft / path)
+            files.append({"split": split, "path": path})
+        if not files:
+            raise UserError("the imagery gave no tile: all of it is missing or no-data.")
         header = yaml.safe_dump({"configs": [{"config_name": "default", "data_files": files}]})
         (draft / CARD).write_text(
             f"---\n{header}---\n\nAerial tiles of {tile.size_px} px, captioned with their roads by "
@@ -297,60 +255,46 @@ def _card_digest(folder: Path) -> str:
     return hashlib.sha256((folder / CARD).read_text("utf-8-sig", "replace").encode()).hexdigest()
 
 
-def _write_splits(
-    folder: Path, rows: Iterable[tuple[str, Row]], schema: pa.Schema
-) -> tuple[list[str], set[str]]:
-    """Write a file named after each split, and return those names and the provenance."""
-    provenance: set[str] = set()
-    writers: dict[str, pq.ParquetWriter] = {}
-    waiting: dict[str, list[Row]] = {}
+def _write_splits(folder: Path, rows: Rows, schema: pa.Schema, group_rows: int) -> set[str]:
+    """Write a file named after each split, and return the provenance of the training rows."""
+    provenance, writers = set[str](), {}
     with ExitStack() as stack:
-        for name, row in rows:
-            if name not in writers:
-                writer = pq.ParquetWriter(folder / name, schema, **PARQUET_OPTIONS)
-                writers[name] = stack.enter_context(writer)
-            provenance.update(row.get("provenance", ()) if name == "train" else ())
-            waiting.setdefault(name, []).append(row)
-            if sum(len(held["image"]["bytes"]) for held in waiting[name]) >= GROUP_BYTES:
-                writers[name].write_table(pa.Table.from_pylist(waiting.pop(name), schema))
-        for name, rest in waiting.items():
-            writers[name].write_table(pa.Table.from_pylist(rest, schema))
-    return [name for name in dict.fromkeys([*SPLITS, *writers]) if name in writers], provenance
+        for batch in chunked(rows, group_rows):
+            for split, own in map_reduce(batch, itemgetter(0), itemgetter(1)).items():
+                if split not in writers:
+                    writer = pq.ParquetWriter(folder / split, schema, **PARQUET_OPTIONS)
+                    writers[split] = stack.enter_context(writer)
+                writers[split].write_table(pa.Table.from_pylist(own, schema))
+                provenance.update(*(row.get("provenance", ()) for row in own if split == "train"))
+    return provenance
 
 
 def _schema(labels: LabelSpec) -> pa.Schema:
-    import datasets  # slow to import, and no worker needs it
+    from datasets import Features, Image, List, Value  # slow to import, and no worker needs it
 
-    text, whole = datasets.Value("string"), datasets.Value("int32")
-    columns = {
-        "image_id": text,
-        "image": datasets.Image(),
-        "caption": text,
-        "roads": datasets.List(datasets.List(datasets.List(whole))),
-        "source": text,
-        "x": whole,
-        "y": whole,
-        "crs": text,
-        "transform": datasets.List(datasets.Value("float64")),
-    }
+    text, whole = Value("string"), Value("int32")
+    lines, numbers = List(List(List(whole))), List(Value("float64"))
+    columns = {"image_id": text, "image": Image(), "caption": text, "roads": lines}
+    columns |= {"source": text, "x": whole, "y": whole, "crs": text, "transform": numbers}
     if labels.attributes:  # Parquet has no empty record
-        types = {name: str(pa.array(values).type) for name, values in labels.attributes.items()}
-        columns["attributes"] = datasets.List({name: datasets.Value(types[name]) for name in types})
-    return datasets.Features(columns).arrow_schema
+        types = {name: Value(str(pa.array(own).type)) for name, own in labels.attributes.items()}
+        columns["attributes"] = List(types)
+    return Features(columns).arrow_schema
 
 
 def contact_sheet(dataset: TileDataset) -> Image.Image:
-    shown: list[tuple[str, Tiles, int]] = []
-    for name in dataset.splits:
-        tiles = dataset.split(name)
-        count = min(len(tiles), SHEET_COLUMNS * (1 if shown else SHEET_ROWS))
-        shown += [(name, tiles, int(at)) for at in np.linspace(0, len(tiles) - 1, count)]
-    columns, across, down = min(len(shown), SHEET_COLUMNS), CELL_PX + GAP_PX, CELL_PX + LABEL_PX
-    sheet = Image.new("RGB", (across * columns, down * math.ceil(len(shown) / columns)))
-    for place, (name, tiles, index) in enumerate(shown):
-        x, y = place % columns * across, place // columns * down
-        sheet.paste(tile_picture(tiles.image(index), CELL_PX, tiles.samples[index].roads), (x, y))
-        label = " ".join([name, *tiles.ids[index].split()])
+    """Return an even spread of each split's tiles, under their roads."""
+    cells = []
+    for split, files in dataset.files.items():
+        tiles = Tiles(files)
+        for n in np.linspace(0, len(tiles) - 1, min(len(tiles), SHEET_TILES), dtype=int):
+            picture = tile_picture(tiles.image(n), CELL_PX, tiles.samples[n].roads)
+            cells.append((f"{split} {tiles.ids[n]}", picture))
+    across, down = CELL_PX + GAP_PX, CELL_PX + LABEL_PX
+    sheet = Image.new("RGB", (across * SHEET_COLUMNS, down * math.ceil(len(cells) / SHEET_COLUMNS)))
+    for place, (label, picture) in enumerate(cells):
+        x, y = place % SHEET_COLUMNS * across, place // SHEET_COLUMNS * down
+        sheet.paste(picture, (x, y))
         ImageDraw.Draw(sheet).text((x + 2, y + CELL_PX + 1), label, "white")
     return sheet
 

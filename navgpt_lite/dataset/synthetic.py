@@ -1,7 +1,6 @@
 """The dataset that `data.path: synthetic` means: painted scenes, cut as `build` cuts real ones."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from PIL import Image
@@ -9,8 +8,8 @@ from PIL import Image
 from navgpt_lite.dataset.labels import LabelledImage
 from navgpt_lite.dataset.landscape import HIGHWAYS, synthetic_scene
 from navgpt_lite.dataset.sampling import Sampling
-from navgpt_lite.dataset.scenes import scene_rows
-from navgpt_lite.dataset.storage import Row, check_replaceable, write_dataset
+from navgpt_lite.dataset.scenes import cut_scenes
+from navgpt_lite.dataset.storage import Rows, check_replaceable, write_dataset
 from navgpt_lite.files import replacing, scratch_beside
 from navgpt_lite.processes import run_jobs
 from navgpt_lite.roads.types import LabelSpec, TileSpec
@@ -44,11 +43,11 @@ def synthetic_dataset(folder: str | Path) -> None:
         (draft / "scene.geojson").write_text(json.dumps(collection))
 
 
-def _rows(scenes: Path) -> Iterator[tuple[str, Row]]:
+def _rows(scenes: Path) -> Rows:
     for split, seeds in SEEDS.items():
         jobs = [(scenes / f"scene{seed}.tif", seed) for seed in seeds]
         sources = list(track(run_jobs(_save_scene, jobs), f"Painting {split} scenes", len(jobs)))
-        yield from scene_rows(sources, TILE, Sampling(split, CROPS))[0]
+        yield from cut_scenes(sources, TILE, Sampling(split, CROPS)).rows
 
 
 def _save_scene(path: Path, seed: int) -> LabelledImage:

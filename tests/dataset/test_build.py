@@ -130,7 +130,7 @@ def test_the_empty_share_is_settable(build, asked, share):
 
 
 def test_a_small_input_is_cropped_more_and_holds_out_whole_chips(build, tmp_path, monkeypatch):
-    monkeypatch.setattr("navgpt_lite.dataset.sampling.ENOUGH_TILES", 400)
+    monkeypatch.setattr("navgpt_lite.dataset.scenes.ENOUGH_TILES", 400)
     for index in range(22):
         write_raster(tmp_path / f"chips/{index}.tif", draw_scene()[:110, :90], None, None)
         write_geojson(tmp_path / f"roads/{index}.geojson", ROADS)
@@ -217,7 +217,7 @@ def test_a_failed_build_leaves_the_earlier_dataset_whole(build, tmp_path, monkey
 
 
 def test_files_of_the_user_are_never_replaced(build, tmp_path):
-    with pytest.raises(UserError, match="not a dataset"):
+    with pytest.raises(UserError, match="which build did not write"):
         build(out=tmp_path)
     out = build().out
     for mine in "notes.txt", "data/train-more.parquet":
@@ -286,6 +286,6 @@ def test_the_manifest_says_where_the_training_tiles_lie(build, tmp_path):
 def test_a_rebuild_keeps_an_edited_card(build):
     card = build(split="test").out / "README.md"
     card.write_text(edited := card.read_text() + "Licence: CC BY 4.0")
-    with pytest.raises(UserError, match=r"undo the edits in .*README"):
+    with pytest.raises(UserError, match=r"README.* has been edited"):
         build()
     assert card.read_text() == edited

@@ -83,7 +83,8 @@ def test_images_with_no_georeferencing_take_areas_in_their_own_pixels(build, tmp
 
 
 @pytest.mark.parametrize(
-    ("box", "message"), [((900, 0, 999, 99), "covers no part of scene"), ((9, 9, 12, 12), "little")]
+    ("box", "message"),
+    [((900, 0, 999, 99), "covers no part of scene"), ((9, 9, 12, 12), "aoi= is too small")],
 )
 def test_an_area_that_gives_no_tile_is_named(build, tmp_path, box, message):
     with pytest.raises(UserError, match=message):

@@ -356,8 +356,8 @@ def test_all_three_caption_layouts_read_alike(captioned):
     ("records", "message"),
     [
         ([("2", "Found 2 roads.")], "image_id '2' in .*should be"),
-        ([("2", ONE_ROAD.replace("63", "640"))], "image_id '2' has the coordinate 640"),
-        ([("2", NO_ROADS), ("2", ONE_ROAD)], "'2' appears twice"),
+        ([("2", ONE_ROAD.replace("63", "640"))], "64 x 64 px.*image_id '2' reaches 640"),
+        ([("2", NO_ROADS), ("2", ONE_ROAD)], "'2' .* appears twice"),
         ([("2", "Found " * 20_000)], "'2' .* over the limit of 100,000 characters"),
         ([("9", NO_ROADS)], "no image_id .* names an image"),
     ],
@@ -405,7 +405,7 @@ def test_spacenet_roads_land_within_half_a_pixel_of_the_challenge_table(shared):
     assert len(sources) == len(table)
     for source in sources:
         with open_scene(source.image, tile) as scene:
-            ours = shapely.multilinestrings(to_shapely(scene.to_source(lines_of(source.labels))))
+            ours = shapely.multilinestrings(to_shapely(scene.to_source(lines_of(source.roads))))
         theirs = shapely.multilinestrings(to_shapely(table[pairing_key(source.image.stem)]))
         assert shapely.hausdorff_distance(ours, theirs) < 0.5, source.image.name
 

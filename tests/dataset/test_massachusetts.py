@@ -41,7 +41,7 @@ def publisher(server, tmp_path, monkeypatch):
     server.status = lambda path: (200, {}, server.files[path]) if path in server.files else 404
     monkeypatch.setenv(massachusetts.URL_VARIABLE, server.root)
     monkeypatch.setattr(massachusetts, "DEFAULT_TRAINING_SCENES", 1)
-    monkeypatch.setattr("navgpt_lite.dataset.sampling.ENOUGH_TILES", 1)
+    monkeypatch.setattr("navgpt_lite.dataset.scenes.ENOUGH_TILES", 1)
     monkeypatch.chdir(tmp_path)
     return server
 

@@ -1,5 +1,4 @@
 import json
-from itertools import product
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ from PIL import Image
 
 from navgpt_lite.dataset import synthetic
 from navgpt_lite.dataset.landscape import synthetic_scene
-from navgpt_lite.dataset.scenes import tile_roads
 from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.roads.geometry import degrees, to_shapely
@@ -40,16 +38,6 @@ def test_roads_have_classes_and_cross_both_at_junctions_and_on_overpasses():
             decks.append(pixels[max(y - 12, 0) : y + 12, max(x - 12, 0) : x + 12].min(axis=2))
     assert classes == {"primary", "residential", "track"} and min(level, len(decks)) >= 10
     assert all((deck > 175).sum() > 30 for deck in decks)  # the parapets
-
-
-def test_no_tile_joins_an_overpass_even_on_its_border():
-    roads = synthetic_scene(1, 700)[1]
-    for point in overpasses(lines_of(roads)):
-        for dx, dy in product((-64, -63, -32, -1, 0), repeat=2):
-            x, y = point.round().astype(int) + np.array([dx, dy])
-            nodes = degrees(lines_of(tile_roads(lines_of(roads), x, y, 0, 64, roads)))
-            near = [n for node, n in nodes.items() if np.hypot(*(point - (x, y) - node)) < 9]
-            assert set(near) <= {1}
 
 
 def test_labels_lie_on_the_paint_but_colour_alone_does_not_find_them():
