@@ -118,7 +118,7 @@ def _blocks(source: LabelledImage, scene: Scene, number: int, name: str) -> list
         axes.append(chunked(starts, max(1, BLOCK_PX // size)))
     provenance, blocks = scene.crop(*low.tolist(), *high.tolist()).provenance, []
     tree = shapely.STRtree(geometry.to_shapely(lines_of(source.roads)))
-    for xs, ys in product(*axes):
+    for ys, xs in product(*axes[::-1]):  # from the top, as PNG and JPEG are decoded
         right, bottom = min(xs[-1] + size - 1, lasts[0]), min(ys[-1] + size - 1, lasts[1])
         box, origins = (xs[0], ys[0], right + size, bottom + size), np.array([*product(xs, ys)])
         if (outline := shapely.box(*box)).intersects(source.coverage) or not source.has_aoi:
@@ -156,7 +156,10 @@ def survey(block: SceneBlock, crops: float, seed: tuple[int, int]) -> tuple[Line
         windows["labelled"] &= windows["on_grid"] | (share >= MIN_CROP_SHARE * share.max())
     else:
         windows["crossed"] = runs_across(source.coverage, scene.width, scene.height)
-    windows["has_road"] = count_in(pixels_in(shapely.MultiLineString(roads), box)) > SLIVER_PX
+    road_px = count_in(pixels_in(shapely.MultiLineString(roads), box))
+    windows["has_road"] = road_px > 0
+    for n in np.flatnonzero((road_px > 0) & (road_px < 3 * SLIVER_PX)):  # it may be only slivers
+        windows["has_road"][n] = bool(tile_roads(roads, *windows[["x", "y"]][n], 0, size, []))
     corners = apply(scene.transform, windows["corners"]).reshape(-1, 2)
     if scene.crs:
         corners = reproject(corners, scene.crs, LONLAT)

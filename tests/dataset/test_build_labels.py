@@ -391,7 +391,7 @@ def test_an_option_that_would_do_nothing_is_refused(captioned, grid, tmp_path):
         grid(masks=mask, where="lanes > 1")
     with pytest.raises(UserError, match="image_resolution_m= has no effect on georeferenced"):
         grid(masks=mask, image_resolution_m=0.5)
-    with pytest.raises(UserError, match="max_tiles= has no effect on image files"):
+    with pytest.raises(UserError, match="max_tiles= has no effect on masks"):
         grid(masks=mask, max_tiles=3)
 
 
