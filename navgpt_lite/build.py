@@ -29,58 +29,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("tiles").add_argument
     add("--split", metavar="NAME", help="put every tile in this split (default: 90/5/5)")
     add("--tile-size", type=int, metavar="PX", help="default: 224, or a captioned image's own")
-    add(
-        "--resolution",
-        dest="resolution_m",
-        type=float,
-        metavar="M",
-        help="ground metres of a pixel (default: 1, or the image's own without georeferencing)",
-    )
-    add(
-        "--crops",
-        type=float,
-        metavar="N",
-        help="training tiles for each tile of area; 0 for a plain grid (default: 3 to 32)",
-    )
-    add(
-        "--empty-share",
-        type=float,
-        metavar="SHARE",
-        help="of training tiles without roads; the paper's is 0.4 (default: at most 0.15)",
-    )
+    add("--resolution", type=float, metavar="M", help="ground metres of a pixel (default: 1)")
+    add("--crops", type=float, metavar="N", help="training tiles for each tile of area; 0: a grid")
+    add("--empty-share", type=float, metavar="S", help="of training tiles (default: at most 0.15)")
     add("--max-tiles", type=int, metavar="N", help="to take from a service (default: 10,000)")
-    add("--seed", type=int, help="of crops and splits (default: 0)")
+    add("--seed", type=int, default=0, help="of crops and splits (default: 0)")
 
     add = parser.add_argument_group("imagery").add_argument
     add("--bands", type=bands, metavar="R,G,B", help="band numbers from 1, or one for grey")
-    add(
-        "--image-resolution",
-        dest="image_resolution_m",
-        type=float,
-        metavar="M",
-        help="ground metres of a pixel, in pictures without georeferencing; they are resampled",
-    )
+    add("--image-resolution", type=float, metavar="M", help="of pictures with no georeferencing")
     add("--crs", help="of files that declare none, such as EPSG:32633")
 
     add = parser.add_argument_group("labels").add_argument
     add("--layer", action="append", metavar="NAME", help="a layer of --roads; repeat it for more")
     add("--where", metavar="SQL", help="which roads to keep (OpenStreetMap default: drivable)")
-    add(
-        "--attributes",
-        metavar="COLUMN,...",
-        help="categorical columns to learn (OpenStreetMap always gives highway and paved)",
-    )
-    add("--road-values", metavar="V,...", help="a mask's road classes, such as 100 or '#ffff00'")
-    add(
-        "--aoi",
-        metavar="AREA",
-        help="the labelled ground: a polygon file or WEST,SOUTH,EAST,NORTH (default: estimated)",
-    )
-    add(
-        "--complete",
-        action="store_true",
-        help="no road is missing from the labels, within --aoi or else on all the imagery",
-    )
+    add("--attributes", default="", metavar="COLUMN,...", help="categorical columns to learn")
+    add("--road-values", default="", metavar="V,...", help="a mask's road classes, such as 100")
+    add("--aoi", metavar="AREA", help="the labelled area: a polygon file or WEST,SOUTH,EAST,NORTH")
+    add("--complete", action="store_true", help="no road is missing, in --aoi or else anywhere")
 
 
 def bands(text: str) -> tuple[int, ...]:
@@ -90,7 +56,8 @@ def bands(text: str) -> tuple[int, ...]:
 def run(args: argparse.Namespace) -> None:
     from navgpt_lite.dataset.builder import build_dataset
 
-    print(build_dataset(**{key: value for key, value in vars(args).items() if value is not None}))
+    options = {key.replace("resolution", "resolution_m"): v for key, v in vars(args).items()}
+    print(build_dataset(**options))
 
 
 if __name__ == "__main__":

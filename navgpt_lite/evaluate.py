@@ -21,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.evaluation.evaluation import evaluate_model
-    from navgpt_lite.evaluation.report import check_report_path, write_report
+    from navgpt_lite.evaluation.evaluation import check_report_path, evaluate_model, write_report
     from navgpt_lite.terminal import log
 
     if args.report:

@@ -17,7 +17,6 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, dijkstra, maximum_bipartite_matching
 from scipy.spatial import KDTree
 
-from navgpt_lite.errors import UserError
 from navgpt_lite.roads import geometry
 from navgpt_lite.roads.geometry import Indices
 from navgpt_lite.roads.types import Lines, Roads, lines_of
@@ -35,7 +34,6 @@ EXACT_POINTS, MIN_STARTS = 4000, 250  # with more control points, routes start f
 SEED_STEP_M, WALK_M, MARK_STEP_M, MATCH_M = 50.0, 300.0, 5.0, 11.0
 MATCH_DEGREES = 45.0  # a road that merely crosses another does not match it
 MAX_SEEDS = 2000
-MAX_NETWORK_KM = 10_000
 BATCH_POINTS, MAX_TABLE_CELLS = 50_000, 1 << 21  # points snapped, and distances held, at once
 EDGE_GAP_M = 1.0  # between edges on a network's axis, so that no station lies on two of them
 MIN_STEP_M = 1e-6  # a shorter segment could vanish in the rounding of that axis
@@ -196,11 +194,6 @@ def tally_roads(truth: Lines, proposal: Lines) -> Tally:
     true_m, drawn_m = float(true.lengths.sum()), float(drawn.lengths.sum())
     if not true_m + drawn_m:
         return Tally()
-    if max(true_m, drawn_m) > MAX_NETWORK_KM * 1000:
-        raise UserError(
-            f"a network of {max(true_m, drawn_m) / 1000:,.0f} km is over the {MAX_NETWORK_KM:,} km "
-            "that can be scored at once. Clip it, or cut it into a folder of smaller files."
-        )
     lengths = true_m, length_beside(true, drawn), drawn_m, length_beside(drawn, true)
     return Tally(*lengths, 1, apls(true, drawn), *compare_walks(true, drawn))
 

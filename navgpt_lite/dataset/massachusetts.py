@@ -96,9 +96,9 @@ def _get(url: str) -> bytes:
 
 
 def _build(split: str, pairs: list[tuple[Path, Path]], folder: Path) -> None:
-    from navgpt_lite.dataset.labels import LabelledImage, with_masks  # these import GDAL
+    from navgpt_lite.dataset.builder import with_masks  # these import GDAL
     from navgpt_lite.dataset.sampling import Sampling
-    from navgpt_lite.dataset.scenes import cut_scenes
+    from navgpt_lite.dataset.scenes import LabelledImage, cut_scenes
     from navgpt_lite.dataset.storage import write_dataset
 
     images = [LabelledImage(image, pixel_m=TILE.resolution_m) for image, _ in pairs]

@@ -5,9 +5,10 @@ window where a tile could be cut. Once windows have been chosen, `cut` makes the
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import shapely
@@ -15,9 +16,9 @@ from affine import Affine
 from more_itertools import chunked
 from numpy.typing import NDArray
 from PIL import Image
+from rasterio.crs import CRS
 from rasterio.features import geometry_mask
 
-from navgpt_lite.dataset.labels import LabelledImage, infer_tile_spec
 from navgpt_lite.dataset.sampling import (
     FRAME_SPACING,
     Sampling,
@@ -32,7 +33,7 @@ from navgpt_lite.dataset.storage import Row, Rows, make_row
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT, Grid, apply, reproject
 from navgpt_lite.imagery.masks import RoadMask
-from navgpt_lite.imagery.pairing import listed
+from navgpt_lite.imagery.pairing import image_name, listed
 from navgpt_lite.imagery.scene import Box, Mask, Scene, on_valid_ground, open_scene
 from navgpt_lite.imagery.service import MAX_LATITUDE, NoImagery, Service
 from navgpt_lite.processes import run_jobs
@@ -59,6 +60,45 @@ SPARE_CELLS = 20  # drawn for each of its tiles that is wanted, in search of emp
 
 
 @dataclass(frozen=True)
+class LabelledImage:
+    image: Path | str  # a file, a z/x/y folder or a URL
+    roads: Roads = field(default_factory=list)  # in scene pixels, or for a service in degrees
+    coverage: shapely.Geometry | None = None  # the labelled area, likewise; None: all of it
+    has_aoi: bool = False  # the user gave `coverage`, so a tile may reach beyond it and show black
+    crs: CRS | None = None  # for a file that declares none
+    pixel_m: float | None = None  # likewise
+    mask: RoadMask | None = None  # in place of `roads`
+    unlocated: bool = False  # its caption says only that there is a road
+
+    @property
+    def path(self) -> Path:
+        """A path to pair the image by, and to show. Of a URL it is the file's name alone."""
+        return self.image if isinstance(self.image, Path) else Path(image_name(self.image))
+
+    def open(self, tile: TileSpec) -> Scene:
+        return open_scene(self.image, tile, self.crs, self.pixel_m, bands=tile.bands)
+
+
+Sources = list[LabelledImage]
+
+
+def infer_tile_spec(sources: Sources, tile: TileSpec, has_scale: bool) -> TileSpec:
+    """Complete `tile` with what only the images can tell: their value range, and any scale."""
+    ranges, has_pictures = [], False
+    for source in sources:
+        with source.open(tile) as scene:
+            ranges += [scene.own_range] if scene.own_range else []
+            has_scale |= scene.source_m is not None
+            has_pictures |= not scene.crs
+    if sources[0].pixel_m and not has_pictures:
+        raise UserError("--image-resolution has no effect on georeferenced images. Leave it out.")
+    if ranges:
+        low, high = np.quantile(ranges, 0.5, axis=0, method="lower").tolist()
+        tile = replace(tile, value_range=(low, high))
+    return tile if has_scale else replace(tile, resolution_m=None)
+
+
+@dataclass(frozen=True)
 class SceneBlock:
     """A part of a scene's grid."""
 
@@ -75,7 +115,7 @@ class SceneBlock:
         return self.scene.read(left, top, right - left, bottom - top)
 
 
-def cut_scenes(sources: list[LabelledImage], tile: TileSpec, sampling: Sampling) -> Tiling:
+def cut_scenes(sources: Sources, tile: TileSpec, sampling: Sampling) -> Tiling:
     """Cut a grid of tiles from each scene and, for training, turned crops too."""
     blocks, area_px, stems = [], 0.0, Counter(source.path.stem for source in sources)
     for number, source in enumerate(sources):

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import zip_longest
 from operator import itemgetter
 from pathlib import Path
@@ -49,7 +49,8 @@ class Tiles:
     """The tiles of one split. Only `image` decodes pixels."""
 
     def __init__(self, files: list[Path]) -> None:
-        self._files, self._read_images = files, lru_cache(1)(_read_images)
+        self._files = files
+        self._read_group = lru_cache(1)(partial(pq.ParquetFile.read_row_group, use_threads=False))
         self._places: list[tuple[pq.ParquetFile, int, int]] = []  # each tile's file, group and row
         self._labels: list[pa.Table] = []
         for path in files:
@@ -84,12 +85,8 @@ class Tiles:
 
     def image(self, index: int) -> Pixels:
         file, group, row = self._places[index]
-        encoded = self._read_images(file, group)[row]["bytes"].as_py()
+        encoded = self._read_group(file, group, ("image",))["image"][row]["bytes"].as_py()
         return np.array(Image.open(io.BytesIO(encoded)).convert("RGB"))
-
-
-def _read_images(file: pq.ParquetFile, group: int) -> pa.ChunkedArray:
-    return file.read_row_group(group, ["image"], use_threads=False)["image"]
 
 
 def _sample(row: Row) -> Sample:

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from navgpt_lite.dataset.labels import LabelledImage
 from navgpt_lite.dataset.landscape import HIGHWAYS, synthetic_scene
 from navgpt_lite.dataset.sampling import Sampling
-from navgpt_lite.dataset.scenes import cut_scenes
+from navgpt_lite.dataset.scenes import LabelledImage, cut_scenes
 from navgpt_lite.dataset.storage import Rows, check_replaceable, write_dataset
 from navgpt_lite.files import replacing, scratch_beside
 from navgpt_lite.processes import run_jobs

@@ -19,13 +19,13 @@ from navgpt_lite.imagery.scene import open_scene
 from navgpt_lite.metrics import TOLERANCE_M, Tally, pool, tally_roads
 from navgpt_lite.roads.geometry import from_shapely, to_shapely, transformed
 from navgpt_lite.roads.skeleton import mask_to_roads
-from navgpt_lite.roads.types import Lines, TileSpec
+from navgpt_lite.roads.types import Lines, TileSpec, check_resolution
 from navgpt_lite.terminal import log, track
 from navgpt_lite.vectors.formats import ROAD_SUFFIXES, Layers, find_road_files, read_roads
 from navgpt_lite.vectors.layers import node, steps_like_degrees
 from navgpt_lite.vectors.tables import read_pixel_csv
 
-MAX_APART_M = 10_000
+MAX_APART_M, MAX_NETWORK_KM = 10_000, 10_000
 MAX_MASK_PIXELS = 100_000_000
 MARGIN_M = 1.0  # around an area, so that a road which ends on its edge is not cut
 
@@ -87,8 +87,7 @@ def compare_files(
     `resolution_m` is the size of a unit where there is no georeferencing. `layer` is read from
     a file that has several layers of lines.
     """
-    if not 0 < resolution_m < np.inf:
-        raise UserError(f"a resolution of {resolution_m:g} m is impossible. Give metres per pixel.")
+    check_resolution(resolution_m)
     truth, proposal = Path(truth).expanduser(), Path(proposal).expanduser()
     truths, proposals = (
         _find(path, resolution_m, layer, road_values) for path in (truth, proposal)
@@ -229,10 +228,13 @@ def _by_place(
 
 
 def _tally(truth: Side, proposal: Side) -> Tally:
-    try:
-        return tally_roads(truth.lines, proposal.lines)
-    except UserError as error:
-        raise UserError(f"{truth.path} against {proposal.path}: {error}") from None
+    for side in truth, proposal:
+        if (km := shapely.length(side.tree.geometries).sum() / 1000) > MAX_NETWORK_KM:
+            raise UserError(
+                f"{side.path} has {km:,.0f} km of road, over the {MAX_NETWORK_KM:,} km that can "
+                "be scored at once. Clip it, or cut it into a folder of smaller files."
+            )
+    return tally_roads(truth.lines, proposal.lines)
 
 
 def _check_comparable(one: Side, other: Side) -> None:

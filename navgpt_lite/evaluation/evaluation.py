@@ -1,24 +1,35 @@
-"""A model's answers on a split, scored as the paper does and by their geometry."""
+"""A model's answers on a split, scored as the paper does and by geometry, and their report."""
 
+import base64
+import io
+import json
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 
 from navgpt_lite import metrics
 from navgpt_lite.adapters.adapter import load_model
 from navgpt_lite.adapters.publish import check_push, push_model
-from navgpt_lite.dataset.storage import Tiles, is_massachusetts, open_dataset
+from navgpt_lite.dataset.storage import Tiles, is_massachusetts, open_dataset, tile_picture
 from navgpt_lite.errors import UserError, naming_keywords, printable
 from navgpt_lite.metrics import SCORE_NAMES, Agreement, Tally, bootstrap
+from navgpt_lite.roads.captions import write_caption
+from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR
 from navgpt_lite.roads.types import LabelSpec, Prediction, Predictor, lines_of
 from navgpt_lite.terminal import counted, log, track
+from navgpt_lite.vectors.signature import UNSEALED, check_replaceable, signed_output
 
 MAX_SCALE_RATIO = 1.67  # the zoom that `build` takes from a service may be this much finer
 MIN_ROAD_TILES, MIN_EMPTY_TILES = 30, 10  # with fewer, the intervals understate the doubt
 UNREADABLE = -1  # the count of an answer that is cut short before its first road: always wrong
+GALLERY_TILES, TYPICAL_TILES, PICTURE_PX, CURVE_POINTS = 8, 4, 256, 300  # of the report
+LOSSES = {"loss": "Training", "validation_loss": "Validation"}
 NAMES = {
     **SCORE_NAMES,
     "presence_accuracy": "Presence",
@@ -203,3 +214,86 @@ def evaluate_and_push(
         check_push(None, repo_id, public)  # before the scoring, which is slow
         scores = evaluate_model(source, data, split).as_dict() | {"split": split}
     return push_model(source, repo_id, public, scores)
+
+
+def check_report_path(path: Path) -> None:
+    """Refuse a path that is not a web page's, or that holds anything but an earlier report."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"the report is a web page, so {path} should end in .html.")
+    check_replaceable(path)
+
+
+def write_report(
+    evaluation: Evaluation, path: str | Path, *, model: str | Path, data: str | Path, split: str
+) -> None:
+    """Write one web page with no script, and a training curve if `model` has a metrics.jsonl."""
+    template, curves = Path(__file__).with_name("report.html.jinja"), _read_losses(Path(model))
+    page = jinja2.Template(template.read_text("utf-8"), autoescape=True).render(
+        seal=UNSEALED,
+        evaluation=evaluation,
+        names=NAMES,
+        tables=TABLES,
+        map_scores=SCORE_NAMES,
+        model=_public_name(model),
+        data=_public_name(data),
+        split=split,
+        curves=curves,
+        top=np.vstack([(1, 1e-6), *curves.values()]).max(axis=0),  # the last step, the largest loss
+        galleries=_galleries(evaluation),
+        picture=partial(_picture, evaluation),
+        rank=partial(_rank, evaluation),
+        caption=write_caption,
+        road_colour=ROAD_COLOUR,
+        truth_colour=TRUTH_COLOUR,
+    )
+    with signed_output(Path(path)) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _public_name(source: str | Path) -> str:
+    """Return a Hub id, or a folder's own name: a page that gets shared shows no local path."""
+    return Path(source).resolve().name if Path(source).exists() else str(source)
+
+
+def _galleries(evaluation: Evaluation) -> dict[str, list[int]]:
+    """Return typical, the best and the worst tiles, but none twice and none rightly left empty."""
+    ranks = {n: _rank(evaluation, n) for n, counts in enumerate(evaluation.counts) if any(counts)}
+    ranked = sorted(ranks, key=lambda tile: ranks[tile], reverse=True)
+    count = min(GALLERY_TILES, len(ranked) // 3)
+    best = [tile for tile in ranked[:count] if ranks[tile][0] > 0]
+    worst = [tile for tile in ranked[::-1][:count] if ranks[tile][:2] < (1, 1)]
+    quarters = np.array_split(ranked[len(best) : len(ranked) - len(worst)], TYPICAL_TILES)
+    typical = [int(part[len(part) // 2]) for part in quarters if len(part)]
+    return {"typical": typical, "best": best, "worst": worst}
+
+
+def _rank(evaluation: Evaluation, tile: int) -> tuple[float, float, float]:
+    """Return F1 and APLS as the page shows them, and among equals the metres rightly drawn."""
+    if not evaluation.tallies:
+        is_found = min(evaluation.counts[tile]) > 0
+        return is_found, is_found, 0
+    tally = evaluation.tallies[tile]
+    balance_m = 2 * (tally.found_m + tally.correct_m) - tally.true_m - tally.drawn_m
+    return round(tally.scores().f1, 2), round(tally.scores().apls, 2), balance_m
+
+
+def _picture(evaluation: Evaluation, tile: int) -> str:
+    tiles, drawn, jpeg = evaluation.tiles, evaluation.predictions[tile].roads, io.BytesIO()
+    picture = tile_picture(tiles.image(tile), PICTURE_PX, drawn, tiles.samples[tile].roads)
+    picture.save(jpeg, "JPEG", quality=90, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+
+
+def _read_losses(folder: Path) -> dict[str, np.ndarray]:
+    """Return (step, loss) rows for each curve, averaged down to what a chart can show."""
+    rows, curves = [], {}
+    # Not every model has a log, and that of a run which is still going ends in half a line.
+    with suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as lines:
+        for line in lines:
+            rows.append(json.loads(line))
+    for key, name in LOSSES.items():
+        points = [(row["step"], row[key]) for row in rows if np.isfinite(row.get(key, np.nan))]
+        if points:
+            groups = np.array_split(points, min(CURVE_POINTS, len(points)))
+            curves[name] = np.array([group.mean(axis=0) for group in groups])
+    return curves

@@ -28,7 +28,7 @@ KINDS = ["main", "main", "street", "track", None]
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    monkeypatch.setattr("navgpt_lite.dataset.labels.MIN_CLASSED_ROADS", 1)  # the scene has five
+    monkeypatch.setattr("navgpt_lite.dataset.builder.MIN_CLASSED_ROADS", 1)  # the scene has five
     scene = write_raster(tmp_path / "scene.tif", draw_scene())
 
     def run(**options):
@@ -83,10 +83,19 @@ def test_files_that_disagree_on_a_type_agree_on_the_values(build, tmp_path):
 
 @pytest.mark.parametrize(
     ("column", "message"),
-    [("name", "'name' has 20 distinct values"), ("blank", "value for 'blank'"), ("kind", "name")],
+    [("name", "'name' has 20 distinct values"), ("kind", "name")],
 )
 def test_a_column_that_holds_no_classes_is_refused(build, tmp_path, column, message):
     properties = [{"name": f"Street {n}", "blank": None} for n in range(20)]
     roads = write_geojson(tmp_path / "a.geojson", on_map() * 4, (), properties)
     with pytest.raises(UserError, match=message):
         build(roads=roads, attributes=column)
+
+
+@pytest.mark.parametrize("count", [0, 9])
+def test_a_column_with_too_few_values_is_left_out(build, tmp_path, monkeypatch, caplog, count):
+    monkeypatch.setattr("navgpt_lite.dataset.builder.MIN_CLASSED_ROADS", 10)
+    properties = [{"kind": "track" if n < count else None} for n in range(20)]
+    roads = write_geojson(tmp_path / "a.geojson", on_map() * 4, (), properties)
+    assert build(roads=roads, attributes="kind").labels.attributes == {}
+    assert "Left out 'kind', which has a value on only" in caplog.text

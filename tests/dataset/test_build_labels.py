@@ -25,8 +25,8 @@ from geodata import (
 )
 from PIL import Image
 
-from navgpt_lite.dataset.builder import build_dataset
-from navgpt_lite.dataset.labels import LabelledImage, with_roads
+from navgpt_lite.dataset.builder import build_dataset, with_roads
+from navgpt_lite.dataset.scenes import LabelledImage
 from navgpt_lite.dataset.storage import open_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.pairing import find_files, pairing_key
@@ -359,7 +359,7 @@ def test_all_three_caption_layouts_read_alike(captioned):
         ([("2", ONE_ROAD.replace("63", "640"))], "64 x 64 px.*image_id '2' reaches 640"),
         ([("2", NO_ROADS), ("2", ONE_ROAD)], "'2' .* appears twice"),
         ([("2", "Found " * 20_000)], "'2' .* over the limit of 100,000 characters"),
-        ([("9", NO_ROADS)], "no image_id .* names an image"),
+        ([("9", NO_ROADS)], r"no image pairs.*\n.*\n  labels: '9'"),
     ],
 )
 def test_a_bad_caption_is_named_by_its_id(captioned, records, message):
@@ -391,6 +391,8 @@ def test_an_option_that_would_do_nothing_is_refused(captioned, grid, tmp_path):
         grid(masks=mask, where="lanes > 1")
     with pytest.raises(UserError, match="image_resolution_m= has no effect on georeferenced"):
         grid(masks=mask, image_resolution_m=0.5)
+    with pytest.raises(UserError, match="masks are files, not URLs"):
+        grid(masks="http://127.0.0.1/mask.tif")
     with pytest.raises(UserError, match="max_tiles= has no effect on masks"):
         grid(masks=mask, max_tiles=3)
 

@@ -166,3 +166,11 @@ def test_a_zoom_without_imagery_gives_way_to_the_next(build, server, caplog):
 def test_a_wms_in_another_crs_gives_tiles_that_show_their_roads(build, server):
     dataset = open_dataset(build(f"{server.root}/wms?layers=ortho&key={KEY}&crs=EPSG:4326"))
     assert share_on_roads(dataset.split("train")) > 0.97 and dataset.tile.resolution_m == 1
+
+
+def test_roads_join_from_one_file_to_another(server, tmp_path):
+    main, side = np.array([[(0, 30), (400, 30)], [(170, 30), (170, 400)]], float)
+    write_geojson(tmp_path / "roads/main.geojson", on_map([main]))
+    write_geojson(tmp_path / "roads/side.geojson", on_map([side]))
+    summary = build_dataset(server.xyz, tmp_path / "out", roads=tmp_path / "roads", split="train")
+    assert any(text.startswith("Found 3 roads") for text in captions_of(summary.out).values())

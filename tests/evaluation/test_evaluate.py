@@ -9,8 +9,7 @@ from painted import caption_of
 from navgpt_lite.cli import main
 from navgpt_lite.dataset.storage import make_row, write_dataset
 from navgpt_lite.errors import UserError
-from navgpt_lite.evaluation.evaluation import evaluate_model
-from navgpt_lite.evaluation.report import write_report
+from navgpt_lite.evaluation.evaluation import evaluate_model, write_report
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, parse_caption
 from navgpt_lite.roads.types import LabelSpec, Prediction, Road, Sample, TileSpec
 

@@ -277,5 +277,7 @@ def test_files_that_cannot_be_compared_are_refused_with_the_cause(tmp_path, refu
     bare = vector(tmp_path / "bare.shp", lonlat, "EPSG:4326")
     bare.with_suffix(".prj").unlink()
     assert "look like degrees" in refusal(bare, bare)
+    long = geojson(tmp_path / "long.geojson", [np.array([(0, 0), (1e12, 0)])])
+    assert "over the 10,000 km" in refusal(long, pixels)
     assert "no file or folder" in refusal(truth, tmp_path / "absent.geojson")
-    assert "metres per pixel" in refusal(pixels, pixels, "--resolution", 0)
+    assert "--resolution is metres" in refusal(pixels, pixels, "--resolution", 0)

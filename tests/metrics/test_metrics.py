@@ -7,7 +7,6 @@ import pytest
 import shapely
 from painted import score_roads
 
-from navgpt_lite.errors import UserError
 from navgpt_lite.metrics import Network, apls, path_similarity, pool, tally_roads
 
 
@@ -172,8 +171,3 @@ def test_pooling_weighs_centerlines_by_length_and_skips_pairs_with_no_roads():
     long, short = lines([(0, 0), (300, 0)]), lines([(0, 0), (100, 0)])
     scores = pool([tally_roads(long, long), tally_roads(short, []), tally_roads([], [])]).scores()
     assert (scores.precision, scores.recall, scores.apls) == pytest.approx((1, 0.75, 0.5))
-
-
-def test_a_network_past_the_limit_is_refused():
-    with pytest.raises(UserError, match="10,000 km"):
-        score_roads(lines([(0, 0), (1e12, 0)]), [])
