@@ -28,15 +28,7 @@ from navgpt_lite.imagery.pairing import Paths, listed, pair_by_name
 from navgpt_lite.imagery.scene import open_scene
 from navgpt_lite.roads.captions import parse_caption
 from navgpt_lite.roads.geometry import Box, to_shapely
-from navgpt_lite.roads.types import (
-    DEFAULT_RESOLUTION_M,
-    LabelSpec,
-    Road,
-    Roads,
-    TileSpec,
-    Value,
-    lines_of,
-)
+from navgpt_lite.roads.types import DEFAULT_RESOLUTION_M, LabelSpec, Road, Roads, TileSpec, lines_of
 from navgpt_lite.terminal import counted, log
 from navgpt_lite.vectors import formats
 from navgpt_lite.vectors.layers import RoadFile, node
@@ -151,14 +143,14 @@ def build_dataset(
         raise UserError(f"--{flag} has no effect on {kind}. Leave it out.")
     storage.check_replaceable(out)
 
-    def read(near: Box | None) -> list[RoadFile]:
+    def read(near: Box | None) -> list[RoadFile]:  # of a large file, only what is near is held
         chosen, files = formats.open_layers(vectors, layer, where) if layer else [], []
         for path in vectors:
             own = [one.name for one in chosen if one.path == path and one.name]
             files.append(formats.read_roads(path, own, where, near, columns))
         if not (complete or aoi) and len(files) == 1 and not files[0].roads:
             raise UserError(f"no lines in {vectors[0]} are roads. Check --layer and --where.")
-        return with_one_type(files)
+        return _with_one_type(files)
 
     if any(map(pairing.is_url, named := pairing.find_images(masks or []))):
         raise UserError("masks are files, not URLs. Download them first.")
@@ -169,10 +161,10 @@ def build_dataset(
         area = formats.read_area(aoi, crs=assumed) if aoi else None
         files = read(area.bounds if area else None)
         source = with_service(url, files, assumed, area, complete)
-        classes = classes_of(source.roads, columns, files)
+        labels = _label_spec([source], columns, files, complete)
         tiling = scenes.cut_service(source, tile, sampling, max_tiles or DEFAULT_TILES)
     elif captions:
-        files, classes = [], {}
+        labels = LabelSpec(complete=complete)
         captioned = with_captions(sources, Path(captions).expanduser())
         tile = replace(tile, resolution_m=resolution_m)
         tiling = scenes.cut_captioned(captioned, tile, sampling, own_size=tile_size is None)
@@ -180,22 +172,22 @@ def build_dataset(
         if resolution_m is None and pairing.is_tile_folder(found[0]):  # its zoom level was a choice
             with sources[0].open(TileSpec(bands=tile.bands)) as scene:
                 tile = replace(tile, resolution_m=scene.pixel_m)
-        files = read(surroundings(sources, tile)) if vectors else []
+        bounds = [_lonlat_bounds(one, tile) for one in found if vectors]
+        files = read(buffered_bounds(bounds) if bounds and all(bounds) else None)
         if masks:
             sources = with_masks(sources, mask_files, tile, _items(road_values))
         else:
             sources = with_roads(sources, files, tables, tile, whole=complete or bool(aoi))
         sources = with_aoi(sources, aoi, tile, assumed) if aoi else sources
-        classes = classes_of([road for one in sources for road in one.roads], columns, files)
+        labels = _label_spec(sources, columns, files, complete)
         tile = scenes.infer_tile_spec(sources, tile, has_scale=resolution_m is not None)
         tiling = scenes.cut_scenes(sources, tile, sampling)
-    spec = LabelSpec(classes, any(file.overpasses for file in files), complete)
-    storage.write_dataset(out, tiling.tile, tiling.rows, spec)
+    storage.write_dataset(out, tiling.tile, tiling.rows, labels)
     splits = storage.open_dataset(out).files
     if split is None and len(splits) < 3:
         log.warning("There is too little ground for three splits. Five tiles a side is enough.")
     counts = {name: _count(file, tiling.area_shares[name]) for name, (file,) in splits.items()}
-    return BuildSummary(out, tiling.tile, spec, counts)
+    return BuildSummary(out, tiling.tile, labels, counts)
 
 
 build_dataset = naming_keywords(*signature(build_dataset).parameters)(build_dataset)
@@ -360,13 +352,7 @@ def with_aoi(sources: Sources, aoi: formats.Area, tile: TileSpec, crs: CRS | Non
     return inside
 
 
-def surroundings(sources: Sources, tile: TileSpec) -> Box | None:
-    """Return a generous box of longitude and latitude around images that all declare a CRS."""
-    known = [bounds for source in sources if (bounds := _lonlat_bounds(source.image, tile))]
-    return buffered_bounds(known) if len(known) == len(sources) else None
-
-
-def with_one_type(files: list[RoadFile]) -> list[RoadFile]:
+def _with_one_type(files: list[RoadFile]) -> list[RoadFile]:
     """Make a column text wherever the files disagree on its type, so that 1 and "1" are one."""
     pairs = (pair for file in files for road in file.roads for pair in road.attributes.items())
     types = Counter(name for name, _ in {(name, type(value)) for name, value in pairs})
@@ -379,10 +365,11 @@ def with_one_type(files: list[RoadFile]) -> list[RoadFile]:
     return [replace(file, roads=list(map(as_text, file.roads))) for file in files]
 
 
-def classes_of(
-    roads: Roads, asked: Sequence[str], files: list[RoadFile]
-) -> dict[str, tuple[Value, ...]]:
-    """Return each attribute's values, having checked the columns that were `asked` for."""
+def _label_spec(
+    sources: Sources, asked: Sequence[str], files: list[RoadFile], complete: bool
+) -> LabelSpec:
+    """Return what the labels can teach, having checked the columns that were `asked` for."""
+    roads = [road for source in sources for road in source.roads]
     classes, where = storage.attribute_values(roads), listed(file.path for file in files)
     having = Counter(name for road in roads for name in road.attributes)
     for name in asked:
@@ -398,7 +385,8 @@ def classes_of(
                 f"Left out {name!r}, which has a value on only {counted(having[name], 'road')} of "
                 f"{where}. Learning it takes {MIN_CLASSED_ROADS} or more."
             )
-    return {name: values for name, values in classes.items() if having[name] >= MIN_CLASSED_ROADS}
+    classes = {name: own for name, own in classes.items() if having[name] >= MIN_CLASSED_ROADS}
+    return LabelSpec(classes, any(file.overpasses for file in files), complete)
 
 
 def _lonlat_bounds(image: Path | str, tile: TileSpec) -> Box | None:
