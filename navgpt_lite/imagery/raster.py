@@ -172,7 +172,8 @@ class ArraySource(Source):
         if isinstance(image, Image.Image):
             image = ImageOps.exif_transpose(image)
             if not image.mode.startswith(("I", "F")):
-                image, alphas = image.convert("RGBA"), [4]
+                alphas = [4] if image.has_transparency_data else []
+                image = image.convert("RGBA" if alphas else "RGB")
         array = np.atleast_3d(np.asarray(image))
         if array.ndim != 3 or not 0 < array.shape[2] <= min(array.shape[:2]):
             raise UserError(f"an image array is (height, width[, bands]), not {array.shape}.")

@@ -60,6 +60,16 @@ def test_the_tinted_edges_of_a_coloured_jpeg_mask_are_no_class(tmp_path, quality
         mask_of(tmp_path / "both.jpg")
 
 
+def test_the_classes_of_a_palette_are_named_by_colour_or_index(tmp_path):
+    mask = Image.fromarray(np.where(BUILDING, 2, ROAD).astype(np.uint8)).convert("P")
+    mask.putpalette([0, 0, 0, 128, 128, 128, 255, 0, 0])
+    mask.save(tmp_path / "mask.png")
+    with pytest.raises(UserError, match=r"several classes: .*#808080"):
+        mask_of(tmp_path / "mask.png")
+    for value in "#808080", "1":
+        assert np.array_equal(mask_of(tmp_path / "mask.png", value)[0], ROAD)
+
+
 def test_a_mask_whose_background_is_a_colour_or_no_data(tmp_path):
     coloured = Image.fromarray(ROAD.astype(np.uint8)).convert("P")
     coloured.putpalette([30, 120, 180, 255, 127, 14])
@@ -129,6 +139,9 @@ def test_a_photograph_is_read_the_way_up_that_viewers_show_it(tmp_path, orientat
     Image.fromarray(draw_scene()[:200]).save(tmp_path / "a.jpg", exif=exif, subsampling=0)
     shown = np.asarray(ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg")), int)
     assert np.abs(read(tmp_path / "a.jpg")[0] - shown).mean() < 1
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:9000])
+    with pytest.raises(UserError, match=r"cut\.jpg is truncated"):
+        read(tmp_path / "cut.jpg")
 
 
 def test_tile_folders_are_built_as_the_picture_that_they_were_cut_from(tmp_path):
