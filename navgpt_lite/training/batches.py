@@ -9,7 +9,6 @@ import os
 import shutil
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,23 +18,20 @@ import torch
 from filelock import FileLock
 from more_itertools import chunked
 from rich.filesize import decimal
-from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 from navgpt_lite.dataset.storage import Tiles
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import CACHE_VARIABLE, cache_folder
 from navgpt_lite.model.encoders.encoder import ENCODER_BATCH, Encoder
 from navgpt_lite.model.head import PIXELS, Features
-from navgpt_lite.model.road_model import RoadModel
-from navgpt_lite.model.weights import is_whole, open_tensors, save_tensors
-from navgpt_lite.recipe import TrainRecipe
+from navgpt_lite.model.weights import is_whole, save_tensors
 from navgpt_lite.roads.types import Sample
 from navgpt_lite.terminal import log, track
 from navgpt_lite.training.augmentation import Augmentation
 
 FEATURES, CACHE_VERSION = "features", 1
 CACHE_BYTES = 20 * 2**30  # runs that are going on may hold more
-SPARE_BYTES = 2**30  # left free on the disk
 IN_USE_S = 3 * 3600  # features that were used this recently may be those of a run in progress
 FEATURE_BYTES = 2
 
@@ -49,21 +45,12 @@ class TileReader:
     augment: bool
     paint: bool = field(default=False, kw_only=True)
 
-    tile_bytes = 0  # on disk, for each tile that is cached
-
     def read(self, index: int, rng: np.random.Generator) -> tuple[Sample, Features]:
         sample, pixels = self.tiles.samples[index], self.tiles.image(index)
         if self.augment:
             augmentation = Augmentation(sample, self.size_px, rng, self.paint)
             sample, pixels = augmentation.sample, augmentation.pixels(pixels)
         return sample, {PIXELS: torch.from_numpy(pixels)}
-
-    def missing(self, indices: Iterable[int]) -> list[int]:
-        """Return the tiles that are not ready to be read."""
-        return []
-
-    def fill(self, indices: Iterable[int]) -> None:
-        """Make these tiles ready."""
 
 
 @dataclass
@@ -73,14 +60,15 @@ class FeatureCache(TileReader):
     encoder: Encoder
     feature_names: Sequence[str]
 
-    def __post_init__(self) -> None:
+    @property
+    def tile_bytes(self) -> int:
         shape = self.encoder.shape
         values = {
             "patches": shape.grid**2 * shape.width,
             "queries": shape.queries * shape.query_width,
             "tokens": (shape.grid**2 + 1) * shape.width // len(self.encoder.layers),
         }
-        self.tile_bytes = FEATURE_BYTES * sum(values[name] for name in self.feature_names)
+        return FEATURE_BYTES * sum(values[name] for name in self.feature_names)
 
     @cached_property
     def folder(self) -> Path:
@@ -90,15 +78,21 @@ class FeatureCache(TileReader):
 
     def read(self, index: int, rng: np.random.Generator) -> tuple[Sample, Features]:
         """Return a tile's label, and its features in 16 bits."""
-        self._mark_used()
         sample = self.tiles.samples[index]
         if self.augment:
             own_rng = np.random.default_rng(index)
             sample = Augmentation(sample, self.size_px, own_rng, self.paint).sample
-        return sample, {name: self._read(name, index) for name in self.feature_names}
+        if self.missing([index]):
+            raise UserError(
+                f"a file in {self.folder} was removed or cut while training. "
+                "Run the same command to compute it again and resume."
+            )
+        return sample, {n: load_file(self._path(n, index))[n].clone() for n in self.feature_names}
 
     def missing(self, indices: Iterable[int]) -> list[int]:
-        self._mark_used()
+        """Return the tiles that are not in the cache, and mark it as in use."""
+        if self.folder.exists():
+            os.utime(self.folder)
         names = self.feature_names
         return [i for i in indices if not all(is_whole(self._path(name, i)) for name in names)]
 
@@ -122,31 +116,8 @@ class FeatureCache(TileReader):
             for index, row in zip(indices, rows.cpu(), strict=True):
                 save_tensors({name: row}, self._path(name, index))
 
-    def _mark_used(self) -> None:
-        with suppress(FileNotFoundError):
-            os.utime(self.folder)
-
     def _path(self, name: str, index: int) -> Path:
         return self.folder / f"{name}-{index}.safetensors"
-
-    def _read(self, name: str, index: int) -> torch.Tensor:
-        try:
-            with open_tensors(self._path(name, index)) as file:
-                return file.get_tensor(name)
-        except (SafetensorError, FileNotFoundError):
-            raise UserError(
-                f"{self._path(name, index)} was removed or cut while training. "
-                "Run the same command to compute it again and resume."
-            ) from None
-
-
-def open_reader(model: RoadModel, tiles: Tiles, recipe: TrainRecipe | None = None) -> TileReader:
-    """Return the reader that suits `model`. It augments the tiles if `recipe` asks for that."""
-    paint = bool(recipe and recipe.paint_roads)
-    shared = tiles, model.tile.size_px, paint or bool(recipe and recipe.augment)
-    if model.recipe.encoder_lora_rank:
-        return TileReader(*shared, paint=paint)
-    return FeatureCache(*shared, model.encoder, model.feature_names, paint=paint)
 
 
 def stack(rows: Sequence[Features]) -> Features:
@@ -160,7 +131,7 @@ def make_room(needed_bytes: int) -> None:
     with FileLock(root / ".lock"):
         oldest_first = sorted(filter(Path.is_dir, root.iterdir()), key=os.path.getmtime)
         sizes = {d: sum(map(os.path.getsize, d.glob("*.safetensors"))) for d in oldest_first}
-        room = min(CACHE_BYTES - sum(sizes.values()), shutil.disk_usage(root).free - SPARE_BYTES)
+        room = min(CACHE_BYTES - sum(sizes.values()), shutil.disk_usage(root).free)
         for folder, size in sizes.items():
             if room < needed_bytes and time.time() - folder.stat().st_mtime > IN_USE_S:
                 shutil.rmtree(folder)

@@ -13,8 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
@@ -22,17 +21,16 @@ from typing import Any, cast
 import torch
 from accelerate import Accelerator
 from more_itertools import constrained_batches
-from rich import progress as bars
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
 from navgpt_lite.model.device import pick_device
 from navgpt_lite.model.head import Example, Features
 from navgpt_lite.processes import usable_cores
-from navgpt_lite.terminal import console, log
-from navgpt_lite.training.batches import TileReader, stack
+from navgpt_lite.terminal import console, log, progress_bar
+from navgpt_lite.training.batches import FeatureCache, TileReader, stack
 from navgpt_lite.training.plan import Plan
-from navgpt_lite.training.schedule import Draw, Schedule
+from navgpt_lite.training.schedule import Draw
 from navgpt_lite.training.state import Progress, TrainingState
 
 MicroBatch = tuple[Features, Sequence[Example]]
@@ -67,7 +65,7 @@ class Trainer:
         self.state.resume(output)
         self.progress = self.state.progress
         self.synced_model = self.accelerator.prepare_model(model)
-        self.monitor = Monitor(self.accelerator, schedule, output, self.progress)
+        self.monitor = Monitor(self.accelerator, plan, self.progress)
 
     def fit(self, on_step: Callable[[float], object] = lambda share_done: None) -> Progress:
         """Train to the end, and leave the model with the weights that validated best."""
@@ -114,7 +112,8 @@ class Trainer:
             tiles = self.schedule.batch(step)
             return list(self._micro_batches(self.plan.train, tiles, Draw.EXAMPLE, step))
 
-        if self.plan.train.tile_bytes or not (self.state.device.type == "cuda" and CAN_FORK):
+        is_cached = isinstance(self.plan.train, FeatureCache)
+        if is_cached or not (self.state.device.type == "cuda" and CAN_FORK):
             return map(read, steps)
         readers = torch.utils.data.DataLoader(
             cast(Any, steps),
@@ -218,14 +217,11 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-    previous = {number: signal.signal(number, request) for number in numbers}
-    try:
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                undo.callback(signal.signal, number, signal.signal(number, request))
         yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def clock(seconds: float) -> str:
@@ -235,53 +231,33 @@ def clock(seconds: float) -> str:
 class Monitor:
     """Reports a run on the terminal, in metrics.jsonl and to a tracker, from the main process."""
 
-    def __init__(
-        self, accelerator: Accelerator, schedule: Schedule, output: Path, progress: Progress
-    ) -> None:
-        self.accelerator, self.schedule, self.progress = accelerator, schedule, progress
-        self.path = output / METRICS
+    def __init__(self, accelerator: Accelerator, plan: Plan, progress: Progress) -> None:
+        self.accelerator, self.schedule, self.progress = accelerator, plan.schedule, progress
+        self.path, self.next_line_s = plan.recipe.output / METRICS, 0.0
         self.losses: deque[float] = deque(maxlen=SMOOTHED_STEPS)
-        self.recent = deque([replace(progress)], maxlen=SMOOTHED_STEPS + 1)
-        self.next_line_s = 0.0
-        self.bar = bars.Progress(
-            bars.BarColumn(bar_width=12),
-            bars.TextColumn("{task.description}", markup=False),
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-            disable=not (console.is_terminal and accelerator.is_main_process),
-        )
-        self.task = self.bar.add_task("Training", total=1)
+        self.bar = progress_bar()
+        self.task = self.bar.add_task("Training", total=100)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        if self.accelerator.is_main_process:
-            self._forget_lost_steps()
-        self.accelerator.init_trackers("navgpt_lite")
-        try:
-            with self.bar:
-                yield
-        finally:
-            for tracker in self.accelerator.trackers:
-                tracker.finish()
+        with ExitStack() as undo:
+            if self.accelerator.is_main_process:
+                self._forget_lost_steps()
+                self.accelerator.init_trackers("navgpt_lite")
+                for tracker in self.accelerator.trackers:
+                    undo.callback(tracker.finish)
+                undo.enter_context(self.bar)
+            yield
 
     def trained(self, loss: float, learning_rate: float) -> None:
-        now, then, schedule = self.progress, self.recent[0], self.schedule
-        self.recent.append(replace(now))
-        self.losses.append(loss)
-        seconds = now.seconds - then.seconds
-        speed = (now.tokens - then.tokens) / seconds
-        left_s = (schedule.steps - now.step) * seconds / (now.step - then.step)
-        left_s = max(0, min(left_s, schedule.limit_s - now.seconds))
-        line = (
-            f"step {now.step:,}/{schedule.steps:,}  loss {sum(self.losses) / len(self.losses):.3f}"
-            f"  {speed:,.0f} tokens/s  {clock(left_s)} left"
-        )
-        done = schedule.share_done(now.step, now.seconds)
-        self.bar.update(self.task, completed=done, description=line)
+        now, losses = self.progress, self.losses
+        losses.append(loss)
+        done, speed = self.schedule.share_done(now.step, now.seconds), now.tokens / now.seconds
+        line = f"step {now.step:,}  loss {sum(losses) / len(losses):.3f}  {speed:,.0f} tokens/s"
+        self.bar.update(self.task, completed=100 * done, description=line)
         if not console.is_terminal and now.seconds >= self.next_line_s:
             self.next_line_s = now.seconds + PLAIN_LINE_EVERY_S
-            self._say(line)
+            self._say(f"{line}  {clock(now.seconds / done - now.seconds)} left")
         self._record(loss=loss, learning_rate=learning_rate, tokens_per_second=round(speed, 1))
 
     def validated(self, loss: float) -> None:
@@ -302,10 +278,9 @@ class Monitor:
 
     def _forget_lost_steps(self) -> None:
         """Drop the rows after the checkpoint, whose steps are about to be taken again."""
-        kept = []
-        for line in self.path.read_text().splitlines() if self.path.exists() else []:
-            with suppress(ValueError):  # cut by a kill or a full disk
-                if json.loads(line)["step"] <= self.progress.step:
-                    kept.append(line + "\n")
-        with replacing(self.path) as draft:
-            draft.write_text("".join(kept))
+        lines = self.path.read_text().splitlines() if self.path.exists() else []
+        with replacing(self.path) as draft, draft.open("w") as file:
+            for line in lines:
+                with suppress(ValueError):  # cut by a kill or a full disk
+                    if json.loads(line)["step"] <= self.progress.step:
+                        file.write(line + "\n")

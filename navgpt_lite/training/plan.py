@@ -15,13 +15,12 @@ from torch import nn
 from navgpt_lite.adapters.adapter import SavedModel
 from navgpt_lite.dataset.storage import TileDataset, Tiles
 from navgpt_lite.errors import UserError
-from navgpt_lite.model.device import device_bytes, has_flash_attention
+from navgpt_lite.model.device import device_bytes
 from navgpt_lite.model.digits import CHUNK_LOGITS, LOGIT_BYTES
 from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import ModelRecipe, Recipe
 from navgpt_lite.roads.captions import ROAD_FOUND
-from navgpt_lite.terminal import log
-from navgpt_lite.training.batches import open_reader
+from navgpt_lite.training.batches import FeatureCache, TileReader
 from navgpt_lite.training.schedule import Draw, Mixture, join_labels
 
 MakeModel = Callable[[bool], RoadModel]  # given whether to load weights
@@ -37,7 +36,6 @@ TRAINED_BYTES = 18  # fp32 weight, gradient and two moments, and a 16-bit copy
 POINTER_BYTES = 200_000  # the pen's window and ink, and a token's share of the convolutions
 QFORMER_TILE_BYTES = 30_000_000  # when it is trained, in fp32
 ENCODER_WIDTHS = 24  # what a layer of a tuned encoder keeps for each patch, in its own widths
-PADDING = 1.3  # without FlashAttention, samples of like length are padded to one
 USABLE_SHARE = 0.9  # of a limit; the rest is for the allocator's fragments
 # A card holds its context and workspaces; a CPU, the libraries and its compiled kernels.
 RUNTIME_BYTES = {"cuda": 0.6 * GIB, "mps": 1.3 * GIB, "cpu": 1.3 * GIB}
@@ -63,11 +61,12 @@ class Plan:
             )
         self.schedule = data.schedule(recipe.train, recipe.seed)
 
-        self.train = open_reader(model, tiles, recipe.train)
-        self.held_out = open_reader(model, validation) if validation else None
-        self.wanted = [(self.train, self.schedule.visited())]  # the tiles read from each reader
-        self.wanted += [(self.held_out, self.schedule.validated())] if self.held_out else []
-        used = [(reader.tiles, index) for reader, indices in self.wanted for index in indices]
+        paint = recipe.train.paint_roads
+        self.train = self._reader(tiles, recipe.train.augment or paint, paint)
+        self.held_out = self._reader(validation) if validation else None
+        wanted = [(self.train, self.schedule.visited()), (self.held_out, self.schedule.validated())]
+        self.caches = [(one, indices) for one, indices in wanted if isinstance(one, FeatureCache)]
+        used = [(one.tiles, index) for one, indices in wanted if one for index in indices]
         self.answer_tokens = _answer_tokens(model, used, self.schedule.rng(Draw.EXAMPLE))
         limit_bytes = min(device_bytes(model.device), GIB * (recipe.train.memory_gib or np.inf))
         self.memory = fit_memory(model, limit_bytes, self.answer_tokens, recipe.train.batch_size)
@@ -82,15 +81,22 @@ class Plan:
             "the language model's weights": str(model.lm.repo.stamps(model.lm.repo.weights)),
         }
 
+    def _reader(self, tiles: Tiles, augment: bool = False, paint: bool = False) -> TileReader:
+        model, size_px = self.model, self.model.tile.size_px
+        if model.recipe.encoder_lora_rank:
+            return TileReader(tiles, size_px, augment, paint=paint)
+        return FeatureCache(
+            tiles, size_px, augment, model.encoder, model.feature_names, paint=paint
+        )
+
     def uncached_bytes(self) -> int:
-        return sum(one.tile_bytes * len(one.missing(tiles)) for one, tiles in self.wanted)
+        return sum(cache.tile_bytes * len(cache.missing(tiles)) for cache, tiles in self.caches)
 
     def __str__(self) -> str:
         model, schedule, memory, train = self.model, self.schedule, self.memory, self.recipe.train
         epochs = schedule.steps * train.batch_size / schedule.tiles
-        cached = sum(reader.tile_bytes * len(tiles) for reader, tiles in self.wanted)
-        uncached = self.uncached_bytes()
-        peak = memory.peak_bytes
+        cached = sum(cache.tile_bytes * len(tiles) for cache, tiles in self.caches)
+        uncached, peak = self.uncached_bytes(), memory.peak_bytes
         if uncached:  # the encoder runs alone, before the language model loads
             weights = model.encoder.load(weights=False).parameters()
             peak = max(peak, RUNTIME_BYTES[model.device.type] + sum(w.nbytes for w in weights))
@@ -98,7 +104,8 @@ class Plan:
         rows = {
             "Device": f"{model.device.type}, {str(model.dtype).removeprefix('torch.')}",
             "Trainable": f"{trained:,} parameters, an adapter of {decimal(SAVED_BYTES * trained)}",
-            "Tiles": f"{schedule.tiles:,} to train on, {len(schedule.validated())} to validate on",
+            "Tiles": f"{schedule.tiles:,} to train on, {len(schedule.validated())} to validate on"
+            + (f", at {model.tile.resolution_m:g} m a pixel" if model.tile.resolution_m else ""),
             "Captions": f"median {np.median(self.answer_tokens):.0f} tokens, longest "
             f"{self.answer_tokens.max()}, limit {self.recipe.model.max_tokens}",
             "Steps": f"{schedule.steps:,} of {train.batch_size} tiles ({round(epochs, 2):g} epochs)"
@@ -114,16 +121,13 @@ class Plan:
 
     def memory_advice(self) -> str:
         model, memory = self.recipe.model, self.memory
-        ways = []
-        if memory.peak_bytes <= memory.limit_bytes:
-            smaller_gib = 0.8 * memory.peak_bytes / GIB
-            ways.append(f"train.memory_gib={smaller_gib:.1f} (slower, but it learns the same)")
-        if not model.four_bit:
-            ways.append("model.four_bit=true")
-        if model.lora_rank:
-            ways.append("a lower model.lora_rank")
-        ways += ["smaller tiles" if model.vlm else "fewer model.lm_layers"]
-        return f"Try {', '.join(ways)}, or a smaller model.{'vlm' if model.vlm else 'lm'}."
+        fits, less_gib = memory.peak_bytes <= memory.limit_bytes, 0.8 * memory.peak_bytes / GIB
+        ways = {
+            f"train.memory_gib={less_gib:.1f} (slower, but it learns the same)": fits,
+            "model.four_bit=true": not model.four_bit,
+            "a lower model.lora_rank": model.lora_rank,
+        }
+        return f"Try {', '.join([*filter(ways.get, ways), 'smaller tiles'])}, or a smaller model."
 
 
 def starting_model(recipe: ModelRecipe, data: TileDataset | Mixture) -> tuple[MakeModel, str]:
@@ -133,18 +137,10 @@ def starting_model(recipe: ModelRecipe, data: TileDataset | Mixture) -> tuple[Ma
     saved = SavedModel.open(recipe.start_from)
     before, trained = saved.recipe, saved.manifest
     trained.tile.check_size(data.tile, data.name)
-    if trained.tile.scale_ratio(data.tile) > 1:
-        log.info(
-            f"{recipe.start_from} learned pixels of {trained.tile.resolution_m:g} m. The new model "
-            f"learns, and maps at, the dataset's {data.tile.resolution_m:g} m."
-        )
     # LoRA that the model lacks may be added. What it has keeps its rank.
-    ranks = {
-        key: getattr(before, key) or getattr(recipe, key)
-        for key in ("lora_rank", "encoder_lora_rank")
-    }
-    free = {"start_from", "projection_from", "tile_overlap", "max_tokens"}
-    grown = before.model_copy(update=ranks | recipe.model_dump(include=free))
+    ranks = {key for key in ("lora_rank", "encoder_lora_rank") if not getattr(before, key)}
+    free = {"start_from", "projection_from", "tile_overlap", "max_tokens", *ranks}
+    grown = before.model_copy(update=recipe.model_dump(include=free))
     tile = replace(data.tile, resolution_m=data.tile.resolution_m or trained.tile.resolution_m)
     labels = replace(join_labels([trained.labels, data.labels]), complete=data.labels.complete)
     return partial(saved.build, grown, tile, labels), str(trained.files)
@@ -158,15 +154,12 @@ def _answer_tokens(model: RoadModel, used: list[tuple[Tiles, int]], rng: Generat
         samples = samples[:: len(samples) // MEASURED_TILES + 1] + samples[-LONGEST_TILES:]
     tokens = np.array([model.example(sample, rng).tokens for sample, _ in samples])
     room = model.lm.context_tokens - model.head.prefix_tokens
-    limit, longest = min(model.recipe.max_tokens, room), int(tokens.max())
-    if longest > limit:
-        cause, fix = "model.max_tokens", f"Set model.max_tokens={longest}"
-        if longest > room:
-            cause, fix = f"the context of {model.recipe.lm}", "Choose a model.lm with more context"
+    if (longest := tokens.max()) > (limit := min(model.recipe.max_tokens, room)):
+        fix = "Choose a model with more context" if longest > room else "Raise model.max_tokens"
         raise UserError(
-            f"some captions are over the {limit} tokens that {cause} allows; the longest, of "
-            f"tile {samples[tokens.argmax()][1]}, has {longest}.\n"
-            f"  Captions are never cut. {fix}, or build the dataset with smaller tiles."
+            f"some captions are over the limit of {limit} tokens, and none is ever cut. That of "
+            f"tile {samples[tokens.argmax()][1]} needs model.max_tokens={longest}.\n"
+            f"  {fix}, or build the dataset with smaller tiles."
         )
     return tokens
 
@@ -226,9 +219,7 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     config, size = model.lm.config, 2 if model.dtype == torch.bfloat16 else 4
     width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
     # Two norms in fp32; the query, key, value and attention's output; the gated MLP.
-    padding = 1 if has_flash_attention(model.device) else PADDING
-    attention_size = padding * model.lm.attention_dtype.itemsize
-    layer = 2 * 4 * width + 4 * attention_size * width + 3 * size * inner
+    layer = 2 * 4 * width + 4 * model.lm.attention_dtype.itemsize * width + 3 * size * inner
     if model.recipe.lora_rank:
         layer += size * (2 * width + inner)  # the inputs of the linear layers
     kept = layers * size * width + min(layers, 1) * layer if recompute else layers * layer

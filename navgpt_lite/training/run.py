@@ -18,20 +18,12 @@ from navgpt_lite.adapters.publish import check_push
 from navgpt_lite.dataset import massachusetts
 from navgpt_lite.dataset.storage import SPLITS, TileDataset, Tiles, is_massachusetts, open_dataset
 from navgpt_lite.errors import UserError
+from navgpt_lite.evaluation.evaluation import evaluate_and_push
 from navgpt_lite.metrics import pool, tally_roads
 from navgpt_lite.model.road_model import RoadModel, is_out_of_memory
 from navgpt_lite.recipe import Recipe, load_recipe
 from navgpt_lite.roads.conflation import KnownLines, as_one_network, conflate
-from navgpt_lite.roads.types import (
-    LabelSpec,
-    Predictor,
-    Prompt,
-    Road,
-    Roads,
-    Sample,
-    TileSpec,
-    lines_of,
-)
+from navgpt_lite.roads.types import LabelSpec, Predictor, Prompt, Road, Sample, TileSpec, lines_of
 from navgpt_lite.terminal import log, track
 from navgpt_lite.training.batches import TileReader, make_room, stack
 from navgpt_lite.training.folder import check_inputs, claim_folder, pin_bases
@@ -70,10 +62,10 @@ def train_model(recipe: Recipe | str | Path, *overrides: str) -> TrainingResult:
             f"train.batch_size is {recipe.train.batch_size}, too few tiles to share among "
             f"{accelerator.num_processes} processes. Raise it."
         )
-    named = _check_names(pin_bases(recipe))  # before the output is made
+    _check_names(pin_bases(recipe))  # before the output is made
     with claim_folder(recipe) if is_main else nullcontext():
         with accelerator.main_process_first():
-            datasets = [data or _open_data(name, recipe.output) for name, data in named]
+            datasets = [_open_data(name, recipe.output) for name in recipe.data.names]
             plan = Plan(pin_bases(recipe), *datasets)
             if is_main:
                 check_inputs(recipe.output, plan.inputs)
@@ -97,31 +89,34 @@ def train_model(recipe: Recipe | str | Path, *overrides: str) -> TrainingResult:
     del model, validate  # before a push loads the saved copy
     accelerator.end_training()
     dataset = next((one for one in datasets if "test" in one.splits), datasets[0])
-    url = _push(recipe, recipe.push.repo, dataset) if recipe.push.repo and is_main else None
+    url = None
+    if recipe.push.repo and is_main:
+        log.info(f"Saved {recipe.output}. If pushing it fails, try again with `navgpt-lite push`.")
+        gc.collect()
+        data = dataset.name if "test" in dataset.splits else None
+        url = evaluate_and_push(recipe.output, recipe.push.repo, recipe.push.public, data)
     progress = done.step, done.seconds, done.best_step, done.best_validation_loss
     return TrainingResult(recipe.output, dataset, *progress, scores, before, url)
 
 
 def dry_run(recipe: Recipe) -> Plan:
     """Return what `train_model` would do, fetching no weights and leaving no output."""
-    named = _check_names(recipe)
+    _check_names(recipe)
     for name in filter(is_massachusetts, recipe.data.names):
         massachusetts.split_folders(name, SPLITS, fetch=False)
     with tempfile.TemporaryDirectory() as scratch:
-        return Plan(recipe, *(data or _open_data(name, Path(scratch)) for name, data in named))
+        return Plan(recipe, *(_open_data(name, Path(scratch)) for name in recipe.data.names))
 
 
-def _check_names(recipe: Recipe) -> list[tuple[str, TileDataset | None]]:
-    """Try all that the recipe names. Return each dataset, or None if it may have to be made."""
+def _check_names(recipe: Recipe) -> None:
+    """Try all that the recipe names, before any dataset is generated or fetched."""
     if recipe.push.repo:
         check_push(recipe.model, recipe.push.repo, recipe.push.public)
-    slow = [name for name in recipe.data.names if name == SYNTHETIC or is_massachusetts(name)]
-    named = [(name, None if name in slow else open_dataset(name)) for name in recipe.data.names]
-    if slow:
-        empty = TileDataset(slow[0], TileSpec(), LabelSpec(), {})
-        make_model, _ = starting_model(recipe.model, empty)
-        make_model(False)
-    return named
+    for name in recipe.data.names:
+        if name == SYNTHETIC or is_massachusetts(name):
+            starting_model(recipe.model, TileDataset(name, TileSpec(), LabelSpec(), {}))[0](False)
+        else:
+            open_dataset(name)
 
 
 def _open_data(name: str, output: Path) -> TileDataset:
@@ -137,10 +132,9 @@ def ready_to_train(plan: Plan) -> Iterator[RoadModel]:
     """Yield the model, with its features cached. Running out of memory becomes advice."""
     recipe = plan.recipe
     try:
-        if needed_bytes := plan.uncached_bytes():
-            make_room(needed_bytes)
-        for reader, tiles in plan.wanted:
-            reader.fill(tiles)
+        make_room(plan.uncached_bytes())
+        for cache, tiles in plan.caches:
+            cache.fill(tiles)
         plan.model.encoder.release()
         torch.manual_seed(recipe.seed)
         model = plan.make_model(True)
@@ -166,7 +160,7 @@ def add_pseudo_labels(model: RoadModel, tiles: Tiles, indices: Sequence[int]) ->
     model.encoder.release()
 
 
-def with_pseudo_labels(model: Predictor, labels: Roads, proposed: Roads) -> Roads:
+def with_pseudo_labels(model: Predictor, labels: list[Road], proposed: list[Road]) -> list[Road]:
     """Return `labels`, joined by the `proposed` roads that `model` is sure they lack.
 
     Else training on an incomplete map would teach it to overlook the very roads that are wanted.
@@ -194,18 +188,3 @@ def score_drawings(
     total = pool(tallies)
     geometry = total.scores()._asdict() if model.recipe.task == "coords" and total.true_m else {}
     return {"presence_accuracy": float(np.mean(right)), **geometry}
-
-
-def _push(recipe: Recipe, repo_id: str, dataset: TileDataset) -> str:
-    """Upload the saved model, with its scores on the test split if there is one."""
-    from navgpt_lite.evaluation.evaluation import evaluate_and_push
-
-    gc.collect()
-    try:
-        data = dataset.name if "test" in dataset.splits else None
-        return evaluate_and_push(recipe.output, repo_id, recipe.push.public, data)
-    except (UserError, OSError) as error:
-        raise UserError(
-            f"the model is trained and saved in {recipe.output}, but was not pushed: {error}\n"
-            "  Try again with `navgpt-lite push`."
-        ) from error

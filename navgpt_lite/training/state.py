@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.device import pick_dtype
 from navgpt_lite.model.pointer.head import from_format_1
-from navgpt_lite.model.weights import is_whole, match_names, open_tensors, save_tensors
+from navgpt_lite.model.weights import check_fit, is_whole, match_names, open_tensors, save_tensors
 from navgpt_lite.recipe import TrainRecipe
 from navgpt_lite.terminal import log
-from navgpt_lite.training.folder import FORMAT_VERSION, check_format, list_checkpoints
+from navgpt_lite.training.folder import FORMAT_VERSION, list_checkpoints
 
 KEPT_CHECKPOINTS = 2
 MUON_MOMENTUM, MUON_MIN_RANK = 0.95, 16
@@ -69,48 +69,31 @@ class TrainingState:
         for name, weight in self.weights.items():
             for kind, value in {"weight": weight, **self.optimizer.state.get(weight, {})}.items():
                 tensors[f"{kind}/{name}"] = value
-        record = {
-            "format_version": FORMAT_VERSION,
-            "progress": asdict(self.progress),
-            "scaler": self.scaler.state_dict(),
-        }
+        record = {"progress": asdict(self.progress), "scaler": self.scaler.state_dict()}
+        header = json.dumps({"format_version": FORMAT_VERSION, **record})
         path = output / "checkpoints" / f"step-{self.progress.step:08}.safetensors"
-        save_tensors(tensors, path, {"training": json.dumps(record)})
+        save_tensors(tensors, path, {"training": header})
         for old in [p for p in list_checkpoints(output) if p <= path][:-KEPT_CHECKPOINTS]:
             old.unlink()
 
     def resume(self, output: Path) -> None:
         """Load the newest whole checkpoint, if there is any."""
-        paths = list_checkpoints(output)
-        for path in reversed(paths):
-            if is_whole(path):
-                self._load(path)
-                log.info(f"Resuming from step {self.progress.step:,}")
-                return
-            log.warning(f"Skipping {path}, which is damaged")
-        if paths:
+        if not (paths := list_checkpoints(output)):
+            return
+        if not (path := next(filter(is_whole, reversed(paths)), None)):
             raise UserError(
-                f"every checkpoint in {paths[0].parent} is damaged. "
-                "Remove that folder to start again."
+                f"every checkpoint in {paths[0].parent} is damaged. Remove that folder."
             )
-
-    def _load(self, path: Path) -> None:
         groups: dict[str, dict[str, Tensor]] = {}
         with open_tensors(path) as file:
-            record = json.loads((file.metadata() or {}).get("training", "{}"))
-            check_format(record, path)
+            record = json.loads(file.metadata()["training"])
             for key, value in file.get_tensors().items():
                 kind, _, name = key.partition("/")
                 groups.setdefault(kind, {})[name] = value
         for kind, values in groups.items():
             groups[kind] = match_names(from_format_1(values), self.weights, for_training=True)
         weights, self.best = groups.pop("weight", {}), groups.pop("best", {})
-        saved, ours = ({(n, w.shape) for n, w in side.items()} for side in (weights, self.weights))
-        if saved != ours:
-            raise UserError(
-                f"{path} does not fit this model: they differ in {min(saved ^ ours)[0]}. "
-                "Choose another folder with output=DIR."
-            )
+        check_fit(str(path), weights, self.weights)
         self.set_weights(weights)
         for kind, values in groups.items():
             for name, value in values.items():
@@ -121,6 +104,7 @@ class TrainingState:
         if record["scaler"]:
             self.scaler.load_state_dict(record["scaler"])
         self.progress = Progress(**record["progress"])
+        log.info(f"Resuming from step {self.progress.step:,}")
 
 
 class Muon(torch.optim.AdamW):

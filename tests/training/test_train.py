@@ -181,7 +181,7 @@ def test_a_dry_run_reports_sizes_and_fetches_no_weights(stocked_hub, data, outpu
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ("model.max_tokens=20", r"captions are over.*train2.*Set model.max_tokens=\d+"),
+        ("model.max_tokens=20", r"captions are over.*train2 needs model.max_tokens=\d+"),
         ("model.lm_layers=9", "has 2 layers"),
         ("model.lm=lmsys/vicuna-7b", "nor a repo on the Hub"),
         ("push.repo=roads", "not a Hub id"),

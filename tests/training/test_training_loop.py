@@ -194,7 +194,7 @@ def test_a_checkpoint_that_lacks_a_trained_weight_is_refused(fit):
     fit(RoadCounter())
     larger = RoadCounter()
     larger.projection = nn.Linear(2, 2)
-    with pytest.raises(UserError, match=r"differ in projection\.bias"):
+    with pytest.raises(UserError, match=r"missing tensors: projection\.bias"):
         fit(larger)
 
 
@@ -282,7 +282,6 @@ def test_the_features_used_longest_ago_make_room_but_never_those_in_use(
         os.utime(cache.folder, (age, age))
     size = (caches[0].folder / "patches-0.safetensors").stat().st_size
     monkeypatch.setattr(batches, "CACHE_BYTES", 3 * size)
-    monkeypatch.setattr(batches, "SPARE_BYTES", 0)
     features(caches[0], 0)
     make_room(size)
     assert [cache.folder.exists() for cache in caches] == [True, False, True]

@@ -96,7 +96,8 @@ def ours(workload: Workload, head: str) -> Work:
     plan.model.encoder([plan.train.tiles.image(0)], model.feature_names)
 
     def work() -> int:
-        plan.train.fill(plan.schedule.visited())
+        for cache, tiles in plan.caches:
+            cache.fill(tiles)
         plan.model.encoder.release()
         return Trainer(model, plan).fit().tokens
 
