@@ -1,13 +1,11 @@
 """What a recipe will do with a dataset, worked out and checked before any weights are fetched."""
 
 import importlib.util
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
-from numpy.random import Generator
 from numpy.typing import NDArray
 from rich.filesize import decimal
 from torch import nn
@@ -21,9 +19,7 @@ from navgpt_lite.model.road_model import RoadModel, create_model
 from navgpt_lite.recipe import ModelRecipe, Recipe
 from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.training.batches import FeatureCache, TileReader
-from navgpt_lite.training.schedule import Draw, Mixture, join_labels
-
-MakeModel = Callable[[bool], RoadModel]  # given whether to load weights
+from navgpt_lite.training.schedule import Mixture, join_labels
 
 GIB = 2**30
 MEASURED_TILES, LONGEST_TILES = 512, 32  # whose answers are counted, chosen by their vertices
@@ -50,7 +46,7 @@ class Plan:
             raise UserError(f"train.tracker is {tracker}, which needs `pip install {tracker}`.")
         data = Mixture(datasets)
         tiles, validation = data.train, data.validation
-        self.make_model, start = starting_model(recipe.model, data)
+        self.make_model = starting_model(recipe.model, data)
         self.model = model = self.make_model(False)  # without weights
         self.recipe = recipe = recipe.model_copy(update={"model": model.recipe})
         samples = tiles.samples + validation.samples
@@ -67,14 +63,14 @@ class Plan:
         wanted = [(self.train, self.schedule.visited()), (self.held_out, self.schedule.validated())]
         self.caches = [(one, indices) for one, indices in wanted if isinstance(one, FeatureCache)]
         used = [(one.tiles, index) for one, indices in wanted if one for index in indices]
-        self.answer_tokens = _answer_tokens(model, used, self.schedule.rng(Draw.EXAMPLE))
+        self.answer_tokens = _answer_tokens(model, used)
         limit_bytes = min(device_bytes(model.device), GIB * (recipe.train.memory_gib or np.inf))
         self.memory = fit_memory(model, limit_bytes, self.answer_tokens, recipe.train.batch_size)
         self.inputs = {  # what the run learns from, and a fingerprint of each
             "the training tiles": tiles.fingerprint,
             "the validation tiles": validation.fingerprint if validation else "",
             "the datasets' shares": str(list(data.shares.values())),
-            "the model to start from": start,
+            "the model to start from": str(model.manifest.get("files", "")),
             "the encoder's source": model.encoder.pinned if model.encoder.repo.revision else "",
             "the encoder": model.encoder.fingerprint,
             "the language model": model.lm.repo.pinned,
@@ -130,29 +126,32 @@ class Plan:
         return f"Try {', '.join([*filter(ways.get, ways), 'smaller tiles'])}, or a smaller model."
 
 
-def starting_model(recipe: ModelRecipe, data: TileDataset | Mixture) -> tuple[MakeModel, str]:
-    """Return what makes the model, and a fingerprint of the weights that it goes on from."""
+def starting_model(recipe: ModelRecipe, data: TileDataset | Mixture) -> partial[RoadModel]:
+    """Return what makes the model, given whether to load its weights."""
     if not recipe.start_from:
-        return partial(create_model, recipe, data.tile, data.labels), ""
+        return partial(create_model, recipe, data.tile, data.labels)
     saved = SavedModel.open(recipe.start_from)
     before, trained = saved.recipe, saved.manifest
     trained.tile.check_size(data.tile, data.name)
     # LoRA that the model lacks may be added. What it has keeps its rank.
-    ranks = {key for key in ("lora_rank", "encoder_lora_rank") if not getattr(before, key)}
-    free = {"start_from", "projection_from", "tile_overlap", "max_tokens", *ranks}
+    ranks = ["lora_rank"] if before.vlm else ["lora_rank", "encoder_lora_rank"]
+    free = {"start_from", "projection_from", "tile_overlap", "max_tokens"}
+    free |= {key for key in ranks if not getattr(before, key)}
     grown = before.model_copy(update=recipe.model_dump(include=free))
     tile = replace(data.tile, resolution_m=data.tile.resolution_m or trained.tile.resolution_m)
     labels = replace(join_labels([trained.labels, data.labels]), complete=data.labels.complete)
-    return partial(saved.build, grown, tile, labels), str(trained.files)
+    return partial(saved.build, grown, tile, labels)
 
 
-def _answer_tokens(model: RoadModel, used: list[tuple[Tiles, int]], rng: Generator) -> NDArray:
+def _answer_tokens(model: RoadModel, used: list[tuple[Tiles, int]]) -> NDArray:
     """Measure a spread of answers. One that the model could never give in full is refused."""
     samples = [(tiles.samples[index], tiles.ids[index]) for tiles, index in used]
     samples.sort(key=lambda one: sum(len(road.line) for road in one[0].roads))
     if len(samples) >= MEASURED_TILES:
         samples = samples[:: len(samples) // MEASURED_TILES + 1] + samples[-LONGEST_TILES:]
-    tokens = np.array([model.example(sample, rng).tokens for sample, _ in samples])
+    tokens = np.array(
+        [model.example(sample, np.random.default_rng(0)).tokens for sample, _ in samples]
+    )
     room = model.lm.context_tokens - model.head.prefix_tokens
     if (longest := tokens.max()) > (limit := min(model.recipe.max_tokens, room)):
         fix = "Choose a model with more context" if longest > room else "Raise model.max_tokens"
@@ -185,7 +184,11 @@ def fit_memory(model: RoadModel, limit_bytes: float, answers: NDArray, batch_siz
     room = USABLE_SHARE * limit_bytes - fixed
     kept, recomputed = (_token_bytes(model, recompute) for recompute in (False, True))
     tokens = max(1, min(int(room / kept), MAX_MICRO_TOKENS[model.device.type]))
-    tile_tokens = model.head.prefix_tokens + int(_encoder_tile_bytes(model) / kept)
+    tile_tokens = model.head.prefix_tokens
+    if model.recipe.encoder_lora_rank:
+        shape, layers = model.encoder.shape, model.encoder.layers
+        values = ENCODER_WIDTHS * shape.grid**2 * shape.width / len(layers) * max(layers)
+        tile_tokens += int(values * model.dtype.itemsize / kept)
     lengths = answers + tile_tokens
     # Over a whole run, some step is about this long.
     step_tokens = batch_size * lengths.mean() + 3 * batch_size**0.5 * lengths.std()
@@ -204,13 +207,6 @@ def _weight_bytes(model: RoadModel) -> float:
         return NF4_BYTES if model.recipe.four_bit and weight in linear else weight.itemsize
 
     return sum(weight.numel() * size(weight) for weight in model.parameters())
-
-
-def _encoder_tile_bytes(model: RoadModel) -> float:
-    """Return what a tile keeps for the backward pass through the encoder, if that is trained."""
-    shape, layers = model.encoder.shape, model.encoder.layers
-    values = ENCODER_WIDTHS * shape.grid**2 * shape.width / len(layers) * max(layers)
-    return values * model.dtype.itemsize if model.recipe.encoder_lora_rank else 0
 
 
 def _token_bytes(model: RoadModel, recompute: bool) -> float:

@@ -114,7 +114,7 @@ def _check_names(recipe: Recipe) -> None:
         check_push(recipe.model, recipe.push.repo, recipe.push.public)
     for name in recipe.data.names:
         if name == SYNTHETIC or is_massachusetts(name):
-            starting_model(recipe.model, TileDataset(name, TileSpec(), LabelSpec(), {}))[0](False)
+            starting_model(recipe.model, TileDataset(name, TileSpec(), LabelSpec(), {}))(False)
         else:
             open_dataset(name)
 

@@ -23,12 +23,14 @@ from navgpt_lite.adapters.adapter import SavedModel, save_adapter
 from navgpt_lite.adapters.merging import merge_model
 from navgpt_lite.adapters.publish import write_card
 from navgpt_lite.cli import main
-from navgpt_lite.dataset.storage import make_row, write_dataset
+from navgpt_lite.dataset.storage import TileDataset, make_row, write_dataset
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.digits import QUESTIONS
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.model.vlm import CPU_ATTENTION, load_vlm
 from navgpt_lite.recipe import ModelRecipe, load_recipe
+from navgpt_lite.roads.types import LabelSpec
+from navgpt_lite.training.plan import starting_model
 
 pytestmark = pytest.mark.usefixtures("float32")
 CAPTIONS = [caption_of(roads) for roads in ROADS]
@@ -140,6 +142,14 @@ def test_the_commands_take_it_and_its_cards_need_only_stock_libraries(base, hub,
     options = {"cwd": tmp_path, "env": os.environ | places, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-c", script], **options)
     assert done.stdout.splitlines() == [CAPTIONS[2]] * 2, done.stderr
+
+
+def test_a_recipe_with_lora_on_its_own_encoder_goes_on_from_a_whole_model(base, tmp_path):
+    save_adapter(new_model(base("llava")), tmp_path)
+    recipe = ModelRecipe(start_from=str(tmp_path), lora_rank=2, encoder_lora_rank=2)
+    model = starting_model(recipe, TileDataset("tiles", TILE, LabelSpec(), {}))(True)
+    assert (model.recipe.lora_rank, model.tuned_encoder) == (2, None)
+    assert our_loss(model) == pytest.approx(our_loss(load_model(tmp_path)))
 
 
 def test_a_processor_that_crops_is_made_to_show_the_whole_tile(base):

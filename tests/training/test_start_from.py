@@ -47,7 +47,7 @@ def test_encoder_lora_is_trained_saved_and_merged(tiny, tmp_path, encoder):
     changed = [name for (name, before), after in pairs if not torch.equal(before, after)]
     assert len(changed) > 5 and not any("running" in name or "norm" in name for name in changed)
 
-    resumed = starting_model(ModelRecipe(start_from=str(output)), open_dataset(data))[0](True)
+    resumed = starting_model(ModelRecipe(start_from=str(output)), open_dataset(data))(True)
     merged = load_model(merge_model(output, tmp_path / "merged"))
     for other in (resumed, merged):
         torch.testing.assert_close(features(other), features(tuned), atol=1e-3, rtol=1e-3)
