@@ -106,16 +106,28 @@ class VisionLanguageModel(LanguageModel):
         return {name: hardware.upload(value, self.device) for name, value in inputs.items()}
 
     @contextmanager
-    def intercepting(self, change: Callable[[Tensor], Tensor], *skip: nn.Module) -> Iterator[None]:
-        """Pass each projection's input through `change`, and skip the layers of some parts."""
+    def skipping(self, *parts: nn.Module, shown: Tensor | None = None) -> Iterator[list[Tensor]]:
+        """Skip the layers of `parts`, and yield a list that gathers the projections' inputs.
+
+        The projections take `shown`, which has a row for each tile, in place of those inputs.
+        """
+        seen: list[Tensor] = []
+
+        def intercept(features: Tensor) -> Tensor:
+            seen.append(features)
+            if shown is None:
+                return features
+            sizes = [one.numel() // len(shown) for one in seen]
+            return shown[:, sum(sizes[:-1]) : sum(sizes)].reshape_as(features)
+
         with ExitStack() as undo:
             for module in self.projections.values():
-                undo.enter_context(_change_inputs(module, change))
-            for layer in chain(*(part.modules() for part in skip)):
+                undo.enter_context(_change_inputs(module, intercept))
+            for layer in chain(*(part.modules() for part in parts)):
                 if isinstance(layer, transformers.GradientCheckpointingLayer):
                     undo.callback(setattr, layer, "forward", layer.forward)
                     layer.forward = lambda hidden_states, *_, **__: hidden_states
-            yield
+            yield seen
 
 
 def load_vlm(name: str, weights: bool = True, prompt: str | None = None) -> VisionLanguageModel:
@@ -194,23 +206,19 @@ class VlmEncoder(Encoder):
 
     def _rehearse(self, size_px: int) -> int:
         """Run the model as training will, with zeros for weights. Return the size of a row."""
-        model, sizes = self.lm.model, []
+        model = self.lm.model
         tower, decoder = model.get_encoder("image"), model.get_decoder()
         is_apart = tower not in decoder.modules() and decoder not in tower.modules()
         if not (self.lm.projections and is_apart and hasattr(decoder, "layers")):
             raise ValueError("it is not a vision tower, a projection and a decoder")
 
-        def count(features: Tensor) -> Tensor:
-            sizes.append(features.numel())
-            return features
-
         # Each is a view of one number, so a model of any size takes no memory.
         tensors = chain(model.base_model.named_parameters(), model.base_model.named_buffers())
         zeros = {name: torch.zeros((), dtype=t.dtype).expand(t.shape) for name, t in tensors}
         inputs = self.lm.inputs(self.prompt, _blank_tile(size_px)) | {"use_cache": False}
-        with self.lm.intercepting(count, tower, decoder):
+        with self.lm.skipping(tower, decoder) as seen:
             torch.func.functional_call(model.base_model, zeros, kwargs=inputs)
-        return sum(sizes)
+        return sum(features.numel() for features in seen)
 
     @property
     def fingerprint(self) -> str:
@@ -226,18 +234,13 @@ class VlmEncoder(Encoder):
         return self._encode(self.network, pixels, feature_names)
 
     def _encode(self, network: Any, pixels: Tensor, feature_names: Sequence[str]) -> Features:
-        rows = []
-
-        def record(features: Tensor) -> Tensor:
-            rows.append(features.reshape(len(pixels), -1))
-            return features
-
-        inputs = network.inputs(self.prompt, pixels.numpy())
-        with network.intercepting(record, network.model.get_decoder()):
-            network.model.base_model(**network.on_device(inputs), use_cache=False)
-        return {
-            "patches": torch.cat(rows, dim=1).view(len(pixels), self.shape.width).to(self.dtype)
-        }
+        inputs = network.on_device(network.inputs(self.prompt, pixels.numpy()))
+        with network.skipping(network.model.get_decoder()) as seen:
+            network.model.base_model(**inputs, use_cache=False)
+        rows = [features.reshape(len(pixels), -1) for features in seen]
+        # This fails if the tower's layers change the size that the rehearsal found.
+        patches = torch.cat(rows, dim=1).view(len(pixels), self.shape.width)
+        return {"patches": patches.to(self.dtype)}
 
 
 class VlmHead(CaptionHead):
@@ -299,20 +302,13 @@ class VlmHead(CaptionHead):
     @contextmanager
     def _showing(self, lm: Any, patches: Tensor, written: Tensor) -> Iterator[dict[str, Tensor]]:
         """Yield inputs of the prompt and then `written`, in which the model sees `patches`."""
-        tiles, read = len(patches), 0
-        inputs = {name: torch.cat([value] * tiles) for name, value in self.blank.items()}
+        inputs = {name: torch.cat([value] * len(patches)) for name, value in self.blank.items()}
         for name, value in inputs.items():
             if value.shape[1:2] == (self.prefix_tokens,) and not value.is_floating_point():
                 # Masks and token types go on as they are for the prompt's last token.
                 more = value[:, -1:].repeat_interleave(written.shape[1], dim=1)
                 inputs[name] = torch.cat([value, written if name == "input_ids" else more], 1)
-
-        def replace(blank: Tensor) -> Tensor:
-            nonlocal read
-            start, read = read, read + blank.numel() // tiles
-            return patches[:, start:read].reshape(blank.shape)
-
-        with lm.intercepting(replace, lm.model.get_encoder("image")):
+        with lm.skipping(lm.model.get_encoder("image"), shown=patches):
             yield lm.on_device(inputs)
 
 

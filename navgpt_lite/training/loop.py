@@ -1,7 +1,7 @@
 """The training loop, for any module with `example(sample, rng)` and a summed loss.
 
 A step's gradient is that of its summed loss over its tokens, however the step is divided among
-micro-batches and processes.
+micro-batches and processes. A checkpoint is one safetensors file, with the counters in its header.
 """
 
 import json
@@ -14,24 +14,29 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
 from more_itertools import constrained_batches
+from torch import Tensor, nn
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
-from navgpt_lite.model.device import pick_device
+from navgpt_lite.model.device import pick_device, pick_dtype
 from navgpt_lite.model.head import Example, Features
+from navgpt_lite.model.pointer.head import from_format_1
+from navgpt_lite.model.weights import check_fit, is_whole, match_names, open_tensors, save_tensors
 from navgpt_lite.processes import usable_cores
-from navgpt_lite.terminal import console, log, progress_bar
+from navgpt_lite.recipe import TrainRecipe
+from navgpt_lite.terminal import console, log
 from navgpt_lite.training.batches import FeatureCache, TileReader, stack
-from navgpt_lite.training.plan import Plan
-from navgpt_lite.training.schedule import Draw
-from navgpt_lite.training.state import Progress, TrainingState
+from navgpt_lite.training.folder import FORMAT_VERSION, list_checkpoints
+from navgpt_lite.training.plan import Draw, Plan
 
 MicroBatch = tuple[Features, Sequence[Example]]
 
@@ -40,6 +45,132 @@ METRICS = "metrics.jsonl"
 SMOOTHED_STEPS = 50
 PLAIN_LINE_EVERY_S = 30
 MAX_READERS, CAN_FORK = 8, sys.platform == "linux"
+KEPT_CHECKPOINTS = 2
+MUON_MOMENTUM, MUON_MIN_RANK = 0.95, 16
+ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one learning rate suits both
+NEWTON_SCHULZ_STEPS, NEWTON_SCHULZ_COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0
+    tokens: int = 0
+    best_step: int | None = None
+    best_validation_loss: float | None = None
+
+
+class TrainingState:
+    """A model's trained weights, their optimizer, and the best of them on validation."""
+
+    def __init__(self, model: nn.Module, recipe: TrainRecipe) -> None:
+        self.weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+        self.best: dict[str, Tensor] = {}
+        self.progress = Progress()
+        matrices = [w for w in self.weights.values() if w.ndim > 1]
+        others = [w for w in self.weights.values() if w.ndim <= 1]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
+        kind = Muon if recipe.optimizer == "muon" else partial(torch.optim.AdamW, fused=True)
+        self.optimizer = kind(groups, weight_decay=recipe.weight_decay)
+        self.device = next(iter(self.weights.values())).device
+        # Without bf16, small gradients vanish unless the loss is scaled up.
+        is_fp16 = getattr(model, "dtype", None) == torch.float16
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=is_fp16)
+
+    def update(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def keep_if_best(self, validation_loss: float) -> None:
+        progress = self.progress
+        if progress.best_validation_loss is None or validation_loss < progress.best_validation_loss:
+            progress.best_step, progress.best_validation_loss = progress.step, validation_loss
+            self.best = {name: w.detach().to("cpu", copy=True) for name, w in self.weights.items()}
+
+    @torch.no_grad()
+    def set_weights(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.weights[name].copy_(value)
+
+    def save(self, output: Path) -> None:
+        """Write a checkpoint, and only then remove the oldest."""
+        tensors = {f"best/{name}": value for name, value in self.best.items()}
+        for name, weight in self.weights.items():
+            for kind, value in {"weight": weight, **self.optimizer.state.get(weight, {})}.items():
+                tensors[f"{kind}/{name}"] = value
+        record = {"progress": asdict(self.progress), "scaler": self.scaler.state_dict()}
+        header = json.dumps({"format_version": FORMAT_VERSION, **record})
+        path = output / "checkpoints" / f"step-{self.progress.step:08}.safetensors"
+        save_tensors(tensors, path, {"training": header})
+        for old in [p for p in list_checkpoints(output) if p <= path][:-KEPT_CHECKPOINTS]:
+            old.unlink()
+
+    def resume(self, output: Path) -> None:
+        """Load the newest whole checkpoint, if there is any."""
+        if not (paths := list_checkpoints(output)):
+            return
+        if not (path := next(filter(is_whole, reversed(paths)), None)):
+            raise UserError(
+                f"every checkpoint in {paths[0].parent} is damaged. Remove that folder."
+            )
+        groups: dict[str, dict[str, Tensor]] = {}
+        with open_tensors(path) as file:
+            record = json.loads(file.metadata()["training"])
+            for key, value in file.get_tensors().items():
+                kind, _, name = key.partition("/")
+                groups.setdefault(kind, {})[name] = value
+        for kind, values in groups.items():
+            groups[kind] = match_names(from_format_1(values), self.weights, for_training=True)
+        weights, self.best = groups.pop("weight", {}), groups.pop("best", {})
+        check_fit(str(path), weights, self.weights)
+        self.set_weights(weights)
+        for kind, values in groups.items():
+            for name, value in values.items():
+                weight = self.weights[name]
+                # A fused optimizer needs its moments laid out in memory as the weight is.
+                like = torch.empty_like(weight if value.ndim else value, device=self.device)
+                self.optimizer.state[weight][kind] = like.copy_(value)
+        if record["scaler"]:
+            self.scaler.load_state_dict(record["scaler"])
+        self.progress = Progress(**record["progress"])
+        log.info(f"Resuming from step {self.progress.step:,}")
+
+
+class Muon(torch.optim.AdamW):
+    """Muon (Jordan et al., 2024) for matrices and convolutions, and AdamW for the other weights.
+
+    torch's own Muon takes no convolutions.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None or min(len(weight), weight[0].numel()) < MUON_MIN_RANK:
+                    continue
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                momentum.lerp_(weight.grad, 1 - MUON_MOMENTUM)
+                update = _orthogonalized(weight.grad.lerp(momentum, MUON_MOMENTUM).flatten(1))
+                rate = group["lr"] * ADAMW_UPDATE_RMS * max(update.shape) ** 0.5
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(update.reshape_as(weight), alpha=rate)
+                weight.grad = None  # so that AdamW passes over it
+        super().step()
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """Return `matrix` with all its singular values near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalized(matrix.T).T
+    x = (matrix / (matrix.norm() + 1e-7)).to(pick_dtype(matrix.device))
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
 
 
 def start_accelerator(output: Path, tracker: str | None = None) -> Accelerator:
@@ -88,7 +219,7 @@ class Trainer:
             # Saved only now that these weights have given a finite loss.
             if step % schedule.recipe.save_every == 0 and step > first_step:
                 self._save()
-            learning_rate = self._update()
+            self.state.update(learning_rate := schedule.learning_rate(step, progress.seconds))
             # Every process must read the same clock and stop at the same step.
             seconds, stopping = self._sum(time.monotonic() - started, stop.is_set())
             progress.step += 1
@@ -160,16 +291,6 @@ class Trainer:
             self._check_finite("gradient", float(norm))
         return total, round(tokens)
 
-    def _update(self) -> float:
-        optimizer, scaler = self.state.optimizer, self.state.scaler
-        learning_rate = self.schedule.learning_rate(self.progress.step, self.progress.seconds)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        return learning_rate
-
     @torch.no_grad()
     def _validate(self) -> None:
         if (reader := self.plan.held_out) is None:
@@ -200,10 +321,8 @@ class Trainer:
     def _check_finite(self, what: str, value: float) -> None:
         if not math.isfinite(value):
             raise UserError(
-                f"the {what} became {value} after step {self.progress.step:,}, so training "
-                f"stopped. Any checkpoint in {self.output} is from before that.\n"
-                f"  Try a train.learning_rate below {self.schedule.recipe.learning_rate:g}, "
-                "with a new output=DIR."
+                f"the {what} became {value} after step {self.progress.step:,}. The checkpoints are "
+                "from before that. Try a lower train.learning_rate, with a new output=DIR."
             )
 
 
@@ -235,8 +354,7 @@ class Monitor:
         self.accelerator, self.schedule, self.progress = accelerator, plan.schedule, progress
         self.path, self.next_line_s = plan.recipe.output / METRICS, 0.0
         self.losses: deque[float] = deque(maxlen=SMOOTHED_STEPS)
-        self.bar = progress_bar()
-        self.task = self.bar.add_task("Training", total=100)
+        self.status = console.status("Training", refresh_per_second=2)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -246,18 +364,21 @@ class Monitor:
                 self.accelerator.init_trackers("navgpt_lite")
                 for tracker in self.accelerator.trackers:
                     undo.callback(tracker.finish)
-                undo.enter_context(self.bar)
+                undo.enter_context(self.status if console.is_terminal else nullcontext())
             yield
 
     def trained(self, loss: float, learning_rate: float) -> None:
         now, losses = self.progress, self.losses
         losses.append(loss)
         done, speed = self.schedule.share_done(now.step, now.seconds), now.tokens / now.seconds
-        line = f"step {now.step:,}  loss {sum(losses) / len(losses):.3f}  {speed:,.0f} tokens/s"
-        self.bar.update(self.task, completed=100 * done, description=line)
+        line = (
+            f"step {now.step:,}/{self.schedule.steps:,}  loss {sum(losses) / len(losses):.3f}  "
+            f"{speed:,.0f} tokens/s  {clock(now.seconds / done - now.seconds)} left"
+        )
+        self.status.update(line)
         if not console.is_terminal and now.seconds >= self.next_line_s:
             self.next_line_s = now.seconds + PLAIN_LINE_EVERY_S
-            self._say(f"{line}  {clock(now.seconds / done - now.seconds)} left")
+            self._say(line)
         self._record(loss=loss, learning_rate=learning_rate, tokens_per_second=round(speed, 1))
 
     def validated(self, loss: float) -> None:

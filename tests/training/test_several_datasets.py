@@ -13,7 +13,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.recipe import TrainRecipe, load_recipe
 from navgpt_lite.roads.types import LabelSpec, Sample, TileSpec
 from navgpt_lite.training.loop import Monitor
-from navgpt_lite.training.schedule import Mixture
+from navgpt_lite.training.plan import Mixture
 
 
 def empty_tiles(folder, count, resolution_m=None, **labels):

@@ -20,9 +20,8 @@ from navgpt_lite.roads.captions import write_caption
 from navgpt_lite.training import batches
 from navgpt_lite.training.batches import FeatureCache, make_room
 from navgpt_lite.training.folder import list_checkpoints
-from navgpt_lite.training.loop import Trainer
-from navgpt_lite.training.schedule import Schedule
-from navgpt_lite.training.state import TrainingState
+from navgpt_lite.training.loop import Trainer, TrainingState
+from navgpt_lite.training.plan import Schedule
 
 
 class RoadCounter(nn.Module):
