@@ -108,14 +108,13 @@ class Export:
             types = _renamed(layer.columns)
             for feature in self.features_of(layer):
                 shape, values = feature.geometry, self.known_values(layer, feature, feature.values)
-                if shape and "LineString" in shape.geom_type and self._crosses_180(shape):
-                    feature = _with_shape(feature, shapely.MultiLineString(_cut_at_180(shape)))
+                if shape and (pieces := self._cut_at_180(shape)):
+                    feature = _with_shape(feature, shapely.MultiLineString(pieces))
                 size = {self.length_name: self.length(shape)} if shape else {}
                 yield replace(feature, values=size | values), types
         is_multi = any(layer.kind.startswith("Multi") for layer in self.layers)  # as the others are
         for road in self.new:
-            shape = shapely.LineString(road.line)
-            for line in _cut_at_180(shape) if self._crosses_180(shape) else [road.line]:
+            for line in self._cut_at_180(shapely.LineString(road.line)) or [road.line]:
                 shape = shapely.MultiLineString([line]) if is_multi else shapely.LineString(line)
                 values = {self.length_name: self.length(shape), **self.new_values(road)}
                 yield Feature(shape, values), {}
@@ -205,15 +204,15 @@ class Export:
     def _rounded(self, points: Points) -> Points:
         return points.round(DEGREE_DECIMALS if self.in_degrees else PIXEL_DECIMALS)
 
-    def _crosses_180(self, shape: shapely.Geometry) -> bool:
-        return self.in_degrees and shape.bounds[2] - shape.bounds[0] > 180
-
-
-def _cut_at_180(shape: shapely.Geometry) -> Lines:
-    lines = [np.unwrap(line, period=360, axis=0) for line in geometry.from_shapely(shape)]
-    turned = [np.add(line, (turn, 0)) for line in lines for turn in (0, -360, 360)]
-    pieces = (piece for line in turned for piece in geometry.clip([line], (-180, -90, 180, 90)))
-    return [piece.round(DEGREE_DECIMALS) for piece in pieces]
+    def _cut_at_180(self, shape: shapely.Geometry) -> Lines:
+        """Return the pieces of lines on either side of 180°, or none if they do not cross it."""
+        is_wide = self.in_degrees and shape.bounds[2] - shape.bounds[0] > 180
+        lines = geometry.from_shapely(shape) if is_wide and "LineString" in shape.geom_type else []
+        if all(abs(np.diff(line[:, 0])).max() <= 180 for line in lines):
+            return []
+        sides = [unwrap(line, LONLAT, side) for line in lines for side in (180, -180)]
+        pieces = [piece for line in sides for piece in geometry.clip([line], (-180, -90, 180, 90))]
+        return [np.where(abs(line[:, :1]) == 180, self._rounded(line), line) for line in pieces]
 
 
 def _with_shape(feature: Feature, shape: shapely.Geometry) -> Feature:

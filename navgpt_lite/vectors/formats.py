@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -58,19 +58,19 @@ class Format:
 
 
 SHP_PARTS, SHP_INDEXES = (".shx", ".dbf", ".prj", ".cpg", ".shp.xml"), (".qix", ".sbn", ".sbx")
-GEOTIFF = Format(picture={"driver": "COG", "compress": "JPEG", "quality": 90})
+COG = {"driver": "COG", "compress": "JPEG", "quality": 90}
 FORMATS = {
     **dict.fromkeys((".geojson", ".json"), Format(tables.write_geojson)),
-    ".gpkg": Format(tables.GEOPACKAGE.write, any_crs=True, sidecars=("{}-wal",)),
-    ".shp": Format(tables.SHAPEFILE.write, any_crs=True, sidecars=SHP_PARTS, derived=SHP_INDEXES),
-    ".fgb": Format(tables.FLATGEOBUF.write, any_crs=True),
+    ".gpkg": Format(tables.write_gdal, any_crs=True, sidecars=("{}-wal",)),
+    ".shp": Format(tables.write_gdal, any_crs=True, sidecars=SHP_PARTS, derived=SHP_INDEXES),
+    ".fgb": Format(tables.write_gdal, any_crs=True),
     ".parquet": Format(tables.write_geoparquet, any_crs=True),
     ".graphml": Format(graphml.write_graphml),
     ".osm": Format(osm.write_osm, needs_crs=True),
     ".csv": Format(tables.write_pixel_csv, many_images=True, sidecars=(".csvt",)),
     ".png": Format(picture={"driver": "PNG", "zlevel": 1}),
     **dict.fromkeys((".jpg", ".jpeg"), Format(picture={"driver": "JPEG", "quality": 90})),
-    **dict.fromkeys((".tif", ".tiff"), GEOTIFF),
+    **dict.fromkeys((".tif", ".tiff"), Format(picture=COG)),
 }
 READERS: dict[str, Callable[[Path], list[VectorLayer]]] = {  # GDAL reads any other
     **dict.fromkeys((".geojson", ".json", ".geojsonl"), tables.open_json),
@@ -85,10 +85,6 @@ ROADS, WAYS = "road(s)", "path(s) or railway(s) (not routed on)"
 USES = {"road": ROADS, "way": WAYS, "other": "other line(s)", "failing": "that fail --where"}
 SAMPLE_FEATURES = 10_000  # read from a file that lies elsewhere, to say where
 AREAS = "An area is a polygon file, or WEST,SOUTH,EAST,NORTH in longitude and latitude."
-
-
-def format_in(path: Path) -> Format:
-    return FORMATS.get(path.suffix.lower(), Format())
 
 
 def format_of(path: Path) -> Format:
@@ -302,6 +298,8 @@ def _read_in(
     with _reading(layer.path):
         features = list(layer.features(near)) or list(islice(layer.features(), SAMPLE_FEATURES))
     roads = list(layers.to_roads(layer, features, layer.failing(features)))
+    if cut := sum(isinstance(x, osm.Way) and x.part_ids != [x.node_ids] for x in features):
+        log.info(f"{layer.path} lacks nodes of {cut:,} way(s), which are cut there.")
     layer.settle_crs(lines_of(roads), assumed)
     if first.crs and layer.crs:
         convert = partial(reproject, source=layer.crs, target=first.crs)
@@ -347,16 +345,14 @@ def around(lon: float, lat: float, radius_m: float) -> shapely.Geometry:
 
 
 def _parse_box(area: Area, pixels: bool) -> shapely.Geometry:
-    try:
+    with suppress(TypeError, ValueError):
         parts = str(area).split(",") if isinstance(area, str | Path) else area
         west, south, east, north = map(float, parts)
-    except (TypeError, ValueError):
-        raise UserError(f"--aoi {area} is neither a file nor four numbers. {AREAS}") from None
-    if not pixels and west - east > 180:  # across the antimeridian, as RFC 7946 writes it
-        east += 360
-    if not (np.isfinite([west, south, east, north]).all() and west < east and south < north):
-        raise UserError(f"--aoi {area} encloses nothing. {AREAS}")
-    return shapely.box(west, south, east, north)
+        if not pixels and west - east > 180:  # across the antimeridian, as RFC 7946 writes it
+            east += 360
+        if -np.inf < west < east < np.inf and -np.inf < south < north < np.inf:
+            return shapely.box(west, south, east, north)
+    raise UserError(f"--aoi {area} is neither a file nor four numbers that make a box. {AREAS}")
 
 
 def _read_polygons(path: Path, assumed: CRS | None) -> tuple[shapely.Geometry, CRS]:

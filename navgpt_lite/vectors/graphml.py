@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
@@ -86,22 +86,38 @@ class _Graph:
         self.about = {"simplified": True} | ({"crs": "epsg:4326"} if export.crs else {})
         self._export, self._named = export, dict[Point, tuple[str, Values]]()
         new = (_Road(one.line, dict.fromkeys(BOTH, export.new_values(one))) for one in export.new)
-        roads = Spool(chain(new, map(self._known, _known_roads(export))))
+        self._roads = Spool(chain(new, map(self._known, _known_roads(export))))
         self._degrees = Counter[Point]()
-        self._edges = Spool(self._split(roads, _junctions(roads) if export.merged else ()))
+        # Nodes keep a known graph's ids, unless two graphs share one, and others are numbered on.
         taken = {name: point for point, (name, _) in self._named.items()}
         numbers = count(max((int(name) + 1 for name in taken if name.isdecimal()), default=0))
-        self._ids: dict[Point, str | int] = {point: name for name, point in taken.items()}
-        self._ids |= {point: next(numbers) for point in self._degrees if point not in self._ids}
+        self._ids = defaultdict[Point, Any](numbers.__next__, {v: k for k, v in taken.items()})
+
+    def edges(self) -> Iterator[tuple[Any, ...]]:
+        junctions = _junctions(self._roads) if self._export.merged else ()
+        seen, numbers = set[int](), count(-1, -1)
+        for road in self._roads:
+            is_step = np.diff(road.line, axis=0, prepend=np.nan).any(axis=1)
+            for line in split_at(road.line[is_step], junctions):
+                keys = [hash((road.level, way.tobytes())) for way in (line, line[::-1])]
+                if seen.isdisjoint(keys):
+                    self._degrees.update(ends(line))
+                sides = [back for back in road.sides if keys[back] not in seen]
+                self._export.lost["road(s) that repeat another"] += not sides
+                size, number = self._export.length(shapely.LineString(line)), next(numbers)
+                for back in sides:
+                    seen.add(keys[back])
+                    way = line[::-1] if back else line
+                    values = _edge_values(road, back, size, number)
+                    values["geometry"] = shapely.LineString(way).wkt
+                    yield *(self._ids[end] for end in ends(way)), values
 
     def nodes(self) -> Iterator[tuple[str | int, Values]]:
+        """Yield the nodes of the edges that have been yielded."""
         for (x, y), degree in self._degrees.items():
             own = self._named.get((x, y), ("", {}))[1]
             streets = max(degree, int(own.get("street_count", 0)))  # some may lie beyond the graph
             yield self._ids[x, y], own | {"x": x, "y": y, "street_count": streets}
-
-    def edges(self) -> Iterator[tuple[str | int, str | int, Values]]:
-        return ((self._ids[start], self._ids[stop], values) for start, stop, values in self._edges)
 
     def _known(self, road: FeatureRoad) -> _Road:
         feature, way, export = road.feature, direction(road.attributes), self._export
@@ -114,23 +130,6 @@ class _Graph:
                 sides = {False: values, True: values | feature.opposite}
         sides = {back: export.known_values(road.layer, feature, own) for back, own in sides.items()}
         return _Road(road.line, sides, export.length(feature.geometry), level_of(road), is_edge)
-
-    def _split(self, roads: Iterable[_Road], nodes: Container[Point]) -> Iterator[tuple[Any, ...]]:
-        seen, numbers = set[int](), count(-1, -1)
-        for road in roads:
-            is_step = np.diff(road.line, axis=0, prepend=np.nan).any(axis=1)
-            for line in split_at(road.line[is_step], nodes):
-                keys = [hash((road.level, way.tobytes())) for way in (line, line[::-1])]
-                if seen.isdisjoint(keys):
-                    self._degrees.update(ends(line))
-                sides = [back for back in road.sides if keys[back] not in seen]
-                self._export.lost["road(s) that repeat another"] += not sides
-                size, number = self._export.length(shapely.LineString(line)), next(numbers)
-                for back in sides:
-                    seen.add(keys[back])
-                    way = line[::-1] if back else line
-                    values = _edge_values(road, back, size, number)
-                    yield *ends(way), values | {"geometry": shapely.LineString(way).wkt}
 
 
 def _known_roads(export: Export) -> Iterable[FeatureRoad]:
@@ -177,7 +176,8 @@ def as_graph(part: SceneRoads) -> nx.MultiDiGraph:
     """Return each road as an edge in both directions, with osmnx's attributes."""
     roads = _Graph(Export([part], part.scene.crs and LONLAT))
     graph = nx.MultiDiGraph(**roads.about)
-    graph.update(roads.edges(), roads.nodes())
+    graph.add_edges_from(roads.edges())
+    graph.add_nodes_from(roads.nodes())
     return graph
 
 
@@ -189,22 +189,19 @@ def write_graphml(path: Path, export: Export) -> None:
         texts = {keys[kind, name]: _quoted(value)[1:-1] for name, value in values.items()}
         return "".join(f'<data key="d{key}">{text}</data>' for key, text in texts.items())
 
-    def body() -> Iterator[str]:
-        about = data("graph", graph.about | {"created_with": export.generator})
-        yield f'<graph edgedefault="directed">{about}\n'
-        for name, values in graph.nodes():
-            yield f"<node id={_quoted(name)}>{data('node', values)}</node>\n"
-        for a, b, values in graph.edges():
-            yield f"<edge source={_quoted(a)} target={_quoted(b)}>{data('edge', values)}</edge>\n"
-
+    about = data("graph", graph.about | {"created_with": export.generator})
+    edges = Spool((_quoted(a), _quoted(b), data("edge", own)) for a, b, own in graph.edges())
+    nodes = Spool((_quoted(name), data("node", own)) for name, own in graph.nodes())
     with path.open("w", encoding="utf-8") as file:
-        lines = Spool(body())  # the keys that it uses must come before it
         file.write('<?xml version="1.0" encoding="UTF-8"?>\n')
         file.write('<graphml xmlns="http://graphml.graphdrawing.org/xmlns">\n')
         for (kind, name), key in keys.items():
-            about = f'id="d{key}" for="{kind}" attr.name={_quoted(name)}'
-            file.write(f'<key {about} attr.type="string"/>\n')
-        file.writelines(chain(lines, ["</graph>\n</graphml>\n"]))
+            named = f'for="{kind}" attr.name={_quoted(name)} attr.type="string"'
+            file.write(f'<key id="d{key}" {named}/>\n')
+        file.write(f'<graph edgedefault="directed">{about}\n')
+        file.writelines(f"<node id={name}>{own}</node>\n" for name, own in nodes)
+        file.writelines(f"<edge source={a} target={b}>{own}</edge>\n" for a, b, own in edges)
+        file.write("</graph>\n</graphml>\n")
 
 
 def _quoted(value: object) -> str:

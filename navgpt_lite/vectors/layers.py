@@ -19,7 +19,7 @@ from rasterio.crs import CRS
 from scipy.spatial import KDTree
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.crs import LONLAT, on_earth, reproject, unwrap
+from navgpt_lite.imagery.crs import LONLAT, on_earth, reproject
 from navgpt_lite.roads import geometry
 from navgpt_lite.roads.conflation import SURFACE, level_of
 from navgpt_lite.roads.geometry import Box, Indices, Points
@@ -172,14 +172,6 @@ class RoadFile:
         """Return the roads in longitude and latitude, vertex for vertex."""
         convert = partial(reproject, source=self.known_crs(assumed), target=LONLAT)
         return list(map(Road.along, self.roads, geometry.transformed(self.lines, convert)))
-
-    def unwrap(self, outline: Points) -> Points:
-        """Return an outline in the file's CRS in one piece, on the roads' side of 180°."""
-        if not (self.crs and self.crs.is_geographic and self.roads and np.isfinite(outline).all()):
-            return outline
-        outline = unwrap(outline, LONLAT, outline[0, 0])
-        middle = np.mean(self.coverage.bounds[::2] if self.coverage else self.roads[0].line[:, 0])
-        return outline + np.array([360 * round((middle - outline[:, 0].mean()) / 360), 0])
 
 
 def no_crs(path: Path) -> UserError:

@@ -7,6 +7,7 @@ import shapely
 from numpy.typing import NDArray
 from rasterio.crs import CRS
 from scipy import ndimage
+from shapely.affinity import translate
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import OUTLINE_POINTS
@@ -120,8 +121,11 @@ class RoadIndex:
         """Return a scene's outline in the file's coordinates; empty if they cannot hold it."""
         if not (scene.crs and self.crs):
             return shapely.box(0, 0, *scene.source_size)
-        parts = shapely.transform(shapely.get_parts(scene.outline(self.crs)), self.file.unwrap)
-        return shapely.union_all(shapely.make_valid(parts))
+        parts = [x for x in shapely.get_parts(scene.outline(self.crs)) if x]  # they are cut at 180°
+        if self.crs.is_geographic and self.file.coverage:  # so each goes to the roads' side of it
+            middle = np.mean(self.file.coverage.bounds[::2])
+            parts = [translate(one, 360 * round((middle - one.centroid.x) / 360)) for one in parts]
+        return shapely.union_all(parts)
 
     def _check(self, scene: Scene) -> None:
         if scene.crs:

@@ -5,9 +5,8 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import islice, repeat
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -35,6 +34,16 @@ from navgpt_lite.vectors.signature import GENERATOR, UNSEALED
 
 BROKEN = (AttributeError, LookupError, TypeError, ValueError, shapely.errors.ShapelyError)
 AS_TEXT = "value(s) in their own type, so they are text"
+DRIVERS = {
+    ".gpkg": {"driver": "GPKG", "VERSION": "1.2"},  # GDAL before 3.7 warns of version 1.4
+    ".shp": {"driver": "ESRI Shapefile", "encoding": "UTF-8"},
+    ".fgb": {"driver": "FlatGeobuf", "SPATIAL_INDEX": "NO"},  # an index would reorder the roads
+}
+# The types that a format cannot hold, as Arrow names them, and shapely's ids of the shapes it can.
+NESTED = ("list", "large_list", "fixed_size_list", "struct", "map")
+UNFIT = (*NESTED, "null", "time32", "time64", "duration")
+UNFIT_TYPES = {".gpkg": UNFIT, ".fgb": UNFIT, ".shp": (*UNFIT, "binary", "timestamp")}
+SHAPES = {".shp": (-1, 1, 5), ".fgb": range(8)}
 MAX_COLUMNS = 250  # a Shapefile holds 255, and an extract of OpenStreetMap has thousands of tags
 ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), type(None): pa.null()}
 FORMULA = re.compile(r"^(?='*[-=+@\t\r])")  # a spreadsheet would run such a name
@@ -211,58 +220,40 @@ def _box(near: Box | None, crs: CRS | None, bounds: Sequence[float] | None) -> B
     return reproject_box(near, LONLAT, crs)
 
 
-@dataclass(frozen=True)
-class Driver:
-    """What a format of tables can hold, and GDAL's name and options for it."""
-
-    name: str
-    as_text: Sequence[Callable[[pa.DataType], bool]] = ()  # tell the types that it cannot hold
-    shapes: Container[int] = range(-1, 8)  # shapely's ids of its geometries; -1 is none
-    options: Mapping[str, str] = field(default_factory=dict)
-
-    def write(self, path: Path, export: Export) -> None:
-        options, taken = dict(self.options), {"fid", "geom"} if self is GEOPACKAGE else set()
-        if self is GEOPACKAGE and len(export.layers) == 1 and (key := export.layers[0].id_column):
-            options["FID"], taken = key, {"geom"}  # its features keep their ids
-        table = _Table(export, self, taken)
-        flat = {kind.removesuffix(" Z") for kind in table.kinds}
-        has_z, kind = flat != table.kinds, min(flat, default="LineString")
-        kind = "Unknown" if len(flat) > 1 and self is not SHAPEFILE else kind + " Z" * has_z
-        if has_z and kind == "Unknown" and self is FLATGEOBUF:
-            export.lost["set of heights, as its kinds of geometry are mixed"] = 1
-        batches = table.batches(needs_z=has_z and self is FLATGEOBUF)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            warnings.filterwarnings("ignore", "'crs' was not provided")  # pixels have none
-            pyogrio.write_arrow(
-                pa.RecordBatchReader.from_batches(table.schema, batches),
-                path,
-                layer="roads",
-                driver=self.name,
-                geometry_name="geometry",
-                geometry_type=kind,
-                crs=export.crs and export.crs.to_wkt(),
-                layer_metadata=None if self is SHAPEFILE else {"generator": export.generator},
-                **options,
-            )
-        for message in dict.fromkeys(str(warning.message) for warning in caught):
-            log.warning(message)  # a Shapefile shortens names and text
-        if self is SHAPEFILE:
-            about = f"<metadata><tool>{export.generator}</tool></metadata>\n"
-            path.with_suffix(".shp.xml").write_text(about)
-        written = pyogrio.raw.read(path, columns=[], read_geometry=False, return_fids=True)[1]
-        if len(written) < table.rows.count:  # GDAL does not notice every write that fails
-            raise RuntimeError("it was cut short")
-
-
-_NOT_FLAT = (pa.types.is_nested, pa.types.is_time, pa.types.is_duration)
-_NOT_DBASE = (*_NOT_FLAT, pa.types.is_binary, pa.types.is_timestamp)
-GEOPACKAGE = Driver("GPKG", _NOT_FLAT, options={"VERSION": "1.2"})  # GDAL before 3.7 warns of 1.4
-SHAPEFILE = Driver("ESRI Shapefile", _NOT_DBASE, (-1, 1, 5), {"encoding": "UTF-8"})
-FLATGEOBUF = Driver("FlatGeobuf", _NOT_FLAT, range(8), {"SPATIAL_INDEX": "NO"})  # it would reorder
+def write_gdal(path: Path, export: Export) -> None:
+    options, is_shapefile = dict(DRIVERS[path.suffix]), path.suffix == ".shp"
+    taken = {"fid", "geom"} if path.suffix == ".gpkg" else set()  # names of its own columns
+    if taken and len(export.layers) == 1 and (key := export.layers[0].id_column):
+        options["FID"], taken = key, {"geom"}  # its features keep their ids
+    table = _Table(export, path.suffix, taken)
+    flat = {kind.removesuffix(" Z") for kind in table.kinds}
+    has_z, is_mixed = flat != table.kinds, len(flat) > 1 and not is_shapefile
+    needs_z = has_z and path.suffix == ".fgb"  # it has heights for all features, or for none
+    export.lost["set of heights, as its kinds of geometry are mixed"] = needs_z and is_mixed
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        warnings.filterwarnings("ignore", "'crs' was not provided")  # pixels have none
+        pyogrio.write_arrow(
+            pa.RecordBatchReader.from_batches(table.schema, table.batches(needs_z)),
+            path,
+            layer="roads",
+            geometry_name="geometry",
+            geometry_type="Unknown" if is_mixed else min(flat, default="LineString") + " Z" * has_z,
+            crs=export.crs and export.crs.to_wkt(),
+            layer_metadata=None if is_shapefile else {"generator": export.generator},
+            **options,
+        )
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        log.warning(message)  # a Shapefile shortens names and text
+    if is_shapefile:
+        about = f"<metadata><tool>{export.generator}</tool></metadata>\n"
+        path.with_suffix(".shp.xml").write_text(about)
+    written = pyogrio.raw.read(path, columns=[], read_geometry=False, return_fids=True)[1]
+    if len(written) < table.rows.count:  # GDAL does not notice every write that fails
+        raise RuntimeError("it was cut short")
 
 
 def write_geoparquet(path: Path, export: Export) -> None:
-    table = _Table(export, Driver("Parquet"), set())
+    table = _Table(export, ".parquet", set())
     column: dict[str, Any] = {"encoding": "WKB", "geometry_types": sorted(table.kinds)}
     if export.crs != LONLAT:
         column["crs"] = export.crs and pyproj.CRS(export.crs).to_json_dict()
@@ -276,8 +267,8 @@ def write_geoparquet(path: Path, export: Export) -> None:
 class _Table:
     """An export's rows as Arrow. They wait on disk until all of their columns are known."""
 
-    def __init__(self, export: Export, driver: Driver, taken: set[str]) -> None:
-        self._export, self._driver = export, driver
+    def __init__(self, export: Export, suffix: str, taken: set[str]) -> None:
+        self._export, self._suffix = export, suffix
         self.kinds: set[str] = set()  # of its geometries
         self._seen = {name: {pa.float64()} for name in (export.length_name, "confidence")}
         self.rows = Spool(self._rows())
@@ -303,7 +294,7 @@ class _Table:
 
     def _rows(self) -> Iterator[tuple[dict[str, Any], shapely.Geometry | None]]:
         for row, declared in self._export.rows():
-            if shapely.get_type_id(row.geometry) not in self._driver.shapes:
+            if shapely.get_type_id(row.geometry) not in SHAPES.get(self._suffix, range(-1, 8)):
                 self._export.lost["feature(s) with another kind of geometry, or none"] += 1
                 continue
             if row.geometry:
@@ -326,7 +317,7 @@ class _Table:
         with suppress(TypeError, ValueError):
             schemas = [pa.schema({"": kind}) for kind in types]
             (kind,) = pa.unify_schemas(schemas, promote_options="permissive").types
-            if not any(is_unfit(kind) for is_unfit in (pa.types.is_null, *self._driver.as_text)):
+            if not str(kind).startswith(UNFIT_TYPES.get(self._suffix, ())):
                 return kind
         return pa.string()
 

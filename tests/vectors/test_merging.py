@@ -6,6 +6,7 @@ import tracemalloc
 from pathlib import Path
 from xml.etree import ElementTree
 
+import networkx as nx
 import numpy as np
 import osmium
 import pyarrow as pa
@@ -260,9 +261,36 @@ def test_an_id_is_not_rounded_to_fit_a_column_of_fractions():
 def test_rare_tags_share_one_column_and_are_still_understood():
     common = {f"tag{number}": "x" for number in range(250)}
     rare = feature({"tunnel": "yes"}, coordinates=[[15, 47.1], [15.1, 47.1]])
-    write("all.gpkg", collection(feature(common), feature(common), rare), new=[])
-    assert len(pyogrio.read_info("all.gpkg")["fields"]) == 251
-    assert len(read_roads("all.gpkg").roads) == 2
+    write("all.gpkg", collection(feature(common), feature(common), rare))
+    fields = list(pyogrio.read_info("all.gpkg")["fields"])
+    assert fields[250:] == ["other_tags", "highway", "kind"]  # a new road's values keep their own
+    assert len(read_roads("all.gpkg").roads) == 3
+
+
+def test_a_graph_nodes_and_filters_the_roads_far_from_the_imagery_too():
+    far = [[(17, 47), (17.004, 47)], [(17.001, 47), (17.001, 47.002)], [(17.002, 47), (17.002, 48)]]
+    shapes, numbers = shapely.to_wkb(shapely.linestrings([STREET, *far])), [np.arange(4)]
+    pyogrio.raw.write(
+        "map.gpkg", shapes, numbers, ["n"], geometry_type="LineString", crs="EPSG:4326"
+    )
+    file = read_known(Path("map.gpkg"), near=NEAR, where="n < 3")
+    write_roads(Path("all.graphml"), [Plane().part([SIDE], file.roads)], merged=True, files=[file])
+    graph = nx.read_graphml("all.graphml")
+    assert len(file.roads) == 1 and list(map(len, nx.weakly_connected_components(graph))) == [4, 4]
+
+
+def test_roads_with_longitudes_beyond_180_stay_joined_whether_or_not_they_are_met():
+    lines = (
+        [[179.999, -16.123456789012], [180.003, -16.123456789012]],
+        [[180.003, -16.123456789012], [180.004, -16]],
+    )
+    file = read_known(Path(collection(*(feature({}, coordinates=line) for line in lines))))
+    write_roads(Path("all.json"), [Plane().part([], file.roads)], merged=True, files=[file])
+    cut, whole = (
+        one["geometry"]["coordinates"]
+        for one in json.loads(Path("all.json").read_text())["features"]
+    )
+    assert cut[1][-1] == whole[0] == [-179.997, -16.123456789012]
 
 
 @pytest.mark.parametrize(

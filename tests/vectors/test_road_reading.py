@@ -283,7 +283,6 @@ def test_roads_cut_at_180_degrees_are_one_piece_of_ground(tmp_path):
     file = read_roads(geojson(tmp_path / "a.json", *((shapely.LineString(x), {}) for x in halves)))
     assert len(split_at_junctions(file.lines)) == 1
     assert file.coverage.bounds == pytest.approx((179.999, -16.001, 180.001, -16))
-    assert file.unwrap(np.array([(-179.5, 0), (179.5, 0)]))[:, 0].tolist() == [180.5, 179.5]
 
 
 def test_openstreetmap_gives_ids_classes_and_surfaces(tmp_path):
