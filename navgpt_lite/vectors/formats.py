@@ -277,7 +277,7 @@ def read_layers(
     crs, lines = first.crs, lines_of(found)
     maybe_pixels = all(layer.plain_geojson or not layer.crs for layer in opened)
     longitudes = np.concatenate([line[:, 0] for line in lines] or [np.zeros(1)])
-    in_degrees = layers.steps_like_degrees(lines) if maybe_pixels else crs.is_geographic
+    in_degrees = crs.is_geographic if crs and not maybe_pixels else layers.steps_like_degrees(lines)
     if straddles := crs and in_degrees and np.ptp(longitudes) > 180 > np.ptp(longitudes % 360):
         lines = transformed(lines, partial(unwrap, crs=LONLAT, x=180))
     found = [replace(road, line=line, crs=crs) for road, line in zip(found, lines, strict=True)]

@@ -67,7 +67,7 @@ def open_json(path: Path) -> list[VectorLayer]:
     layer = VectorLayer(path, generator=str(document.get("generator")))
     layer.plain_geojson = name.endswith(("CRS84", "CRS84h", ":4326", ":4979"))
     layer.crs = LONLAT if layer.plain_geojson else CRS.from_user_input(name)
-    items = document.get("features", [document]) or ()
+    items = document.get("features", [document]) or []
     layer.held = [_from_geojson(item or {}, key) for key, item in enumerate(items)]
     if "\ufffd" in text and "\ufffd".encode() not in content:
         layer.text_fault = "is not UTF-8, as GeoJSON must be. Save it as that"
