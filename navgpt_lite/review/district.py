@@ -163,7 +163,7 @@ class Flag:
 class District:
     def __init__(self, mapper: Mapper, store: Store, key: str) -> None:
         self.mapper, self.scene, self.key, self._store = mapper, mapper.scene, key, store
-        self.known = mapper.lines_with([])
+        self.known = mapper.known_lines
         self._snap_px = SNAP * self.known.reach_px
         self._at_edge = cache(partial(self.scene.ends_near, reach_px=self.known.reach_px))
         self._by_line: dict[int, Proposal] = {}  # the roads that `_flags` were found among
