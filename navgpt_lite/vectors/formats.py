@@ -110,7 +110,7 @@ def write_roads(
     files: Sequence[RoadFile] = (),
     reviewed: bool = False,
 ) -> None:
-    """Write a stream of at least one part, as `Export` describes. The file appears whole or not."""
+    """Write a stream of at least one part, as `Export` describes, whole or not at all."""
     form = format_of(path)
     if not form.write or (merged and not form.can_merge):
         raise UserError(f"{path} cannot hold these roads. End it with .geojson or .gpkg.")
@@ -249,7 +249,8 @@ def read_roads(
 
     file = read_layers(opened, near, use_of)
     found = cast(list[FeatureRoad], file.roads)
-    rows = [{**road.attributes, **road.feature.plain_values()} for road in found]  # as spelled
+    # Labels keep their file's own spelling of a value.
+    rows = [{**road.attributes, **road.feature.plain_values()} for road in found]
     columns = dict.fromkeys(chain(*(one.columns for one in opened), *rows, ["paved"] * is_osm))
     if rows and (absent := sorted(set(attributes) - set(columns))):
         raise UserError(

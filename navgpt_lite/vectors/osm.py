@@ -224,7 +224,8 @@ def _objects(export: Export, scratch: Path) -> Iterator[Element]:
     shifts, lowest = {}, 0  # each file's own negative ids are moved below those before it
     for layer in export.held:
         if isinstance(layer, OsmLayer):
-            shifts[layer], lowest = lowest, lowest + min([0, *(n for _, n in layer.edits)])
+            shifts[layer] = lowest
+            lowest += min([0, *(number for _, number in layer.edits)])
         else:
             export.lost[FOREIGN] += ilen(export.features_of(layer))
     export.lost[UNJOINED] += sum(
