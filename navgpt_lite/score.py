@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("proposal", help="the roads to score")
     add("--json", action="store_true", help="print one JSON object")
     add("--resolution", type=float, default=1, metavar="M", help="metres a pixel (default: 1)")
-    add("--layer", action="append", metavar="NAME", help="of a file with several; may be repeated")
+    add("--layer", action="append", default=[], metavar="NAME", help="repeat it for more layers")
     add("--road-values", metavar="V,...", help="a mask's road classes, such as 100 or '#ffff00'")
 
 

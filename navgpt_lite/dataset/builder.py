@@ -166,14 +166,15 @@ def build_dataset(
     elif captions:
         labels = LabelSpec(complete=complete)
         captioned = with_captions(sources, Path(captions).expanduser())
-        tile = replace(tile, resolution_m=resolution_m)
-        tiling = scenes.cut_captioned(captioned, tile, sampling, own_size=tile_size is None)
+        with next(iter(captioned.values())).open(TileSpec(bands=tile.bands)) as first:
+            tile = TileSpec(tile_size or first.source_size[0], resolution_m, tile.bands)
+        tiling = scenes.cut_captioned(captioned, tile, sampling)
     else:
         if resolution_m is None and pairing.is_tile_folder(found[0]):  # its zoom level was a choice
             with sources[0].open(TileSpec(bands=tile.bands)) as scene:
                 tile = replace(tile, resolution_m=scene.pixel_m)
-        bounds = [_lonlat_bounds(one, tile) for one in found if vectors]
-        files = read(buffered_bounds(bounds) if bounds and all(bounds) else None)
+        boxes = [box for image in found if vectors and (box := _lonlat_bounds(image, tile))]
+        files = read(buffered_bounds(boxes) if len(boxes) == len(found) else None)
         if masks:
             sources = with_masks(sources, mask_files, tile, _items(road_values))
         else:

@@ -84,18 +84,17 @@ Sources = list[LabelledImage]
 
 def infer_tile_spec(sources: Sources, tile: TileSpec, has_scale: bool) -> TileSpec:
     """Complete `tile` with what only the images can tell: their value range, and any scale."""
-    ranges, has_pictures = [], False
+    facts = []
     for source in sources:
         with source.open(tile) as scene:
-            ranges += [scene.own_range] if scene.own_range else []
-            has_scale |= scene.source_m is not None
-            has_pictures |= not scene.crs
-    if sources[0].pixel_m and not has_pictures:
+            facts.append((scene.own_range, scene.source_m, scene.crs))
+    ranges, scales, systems = zip(*facts, strict=True)
+    if sources[0].pixel_m and all(systems):
         raise UserError("--image-resolution has no effect on georeferenced images. Leave it out.")
-    if ranges:
-        low, high = np.quantile(ranges, 0.5, axis=0, method="lower").tolist()
+    if any(ranges):
+        low, high = np.quantile(list(filter(None, ranges)), 0.5, axis=0, method="lower").tolist()
         tile = replace(tile, value_range=(low, high))
-    return tile if has_scale else replace(tile, resolution_m=None)
+    return tile if has_scale or any(scales) else replace(tile, resolution_m=None)
 
 
 @dataclass(frozen=True)
@@ -170,24 +169,25 @@ def _blocks(source: LabelledImage, scene: Scene, number: int, name: str) -> list
 def survey(block: SceneBlock, crops: float, seed: tuple[int, int]) -> tuple[Lines, NDArray]:
     """Return a block's roads, and its windows: the grid's, and random crops."""
     source, scene, box, size = block.source, block.scene, block.box, block.scene.tile.size_px
-    labelled, valid = pixels_in(source.coverage, box), block.read()[1]
+    labelled = pixels_in(source.coverage, box)
     shown = labelled if source.has_aoi else np.ones_like(labelled)
+    valid = block.read()[1] & shown
     roads = _trace(source.mask, scene, box, valid) if source.mask else lines_of(source.roads)
-    roads = on_valid_ground(roads, valid & shown, box[:2])
+    roads = on_valid_ground(roads, valid, box[:2])
 
     rng, grid = np.random.default_rng(seed), make_windows(block.origins, size)
     count = round(SPARE_CROPS * crops * covered_tiles(grid))
     anywhere = rng.integers(box[:2], np.subtract(box[2:], size - 1), (count, 2))
-    windows = np.append(grid, make_windows(anywhere, size))
+    windows = make_windows(origins := np.vstack([block.origins, anywhere]), size)
     windows["scene"], windows["on_grid"][len(grid) :] = block.number, False
     if crops:  # in rotation, so that one place is turned every way before any way twice
         windows["symmetry"] = (rng.integers(SYMMETRIES) + np.arange(len(windows))) % SYMMETRIES
 
     def count_in(mask: Mask) -> NDArray:
-        origins = np.vstack([block.origins, anywhere]) - box[:2]
-        return np.array([np.count_nonzero(mask[y : y + size, x : x + size]) for x, y in origins])
+        starts = origins - box[:2]
+        return np.array([np.count_nonzero(mask[y : y + size, x : x + size]) for x, y in starts])
 
-    imagery, share = count_in(valid & shown) / count_in(shown).clip(1), count_in(labelled) / size**2
+    imagery, share = count_in(valid) / count_in(shown).clip(1), count_in(labelled) / size**2
     # Where no-data leaves only a strip, as at the edge of a survey, its fullest tiles have to do.
     fullest = imagery[: len(grid)].max() if min(scene.width, scene.height) >= size else 1
     windows["valid"] = imagery >= MIN_VALID_SHARE * max(fullest, MIN_IMAGERY_SHARE)
@@ -197,9 +197,10 @@ def survey(block: SceneBlock, crops: float, seed: tuple[int, int]) -> tuple[Line
     else:
         windows["crossed"] = runs_across(source.coverage, scene.width, scene.height)
     road_px = count_in(pixels_in(shapely.MultiLineString(roads), box))
-    windows["has_road"] = road_px > 0
-    for n in np.flatnonzero((road_px > 0) & (road_px < 3 * SLIVER_PX)):  # it may be only slivers
-        windows["has_road"][n] = bool(tile_roads(roads, *windows[["x", "y"]][n], 0, size, []))
+    windows["has_road"] = road_px >= 3 * SLIVER_PX
+    for n in np.flatnonzero((road_px > 0) & ~windows["has_road"]):  # these may be only slivers
+        x, y = origins[n]
+        windows["has_road"][n] = bool(tile_roads(roads, x, y, 0, size, []))
     corners = apply(scene.transform, windows["corners"]).reshape(-1, 2)
     if scene.crs:
         corners = reproject(corners, scene.crs, LONLAT)
@@ -387,13 +388,9 @@ def _cut_service_tile(
     return [row | {"provenance": [",".join(map(str, service.aoi.bounds))]}]
 
 
-def cut_captioned(
-    captions: dict[str, LabelledImage], tile: TileSpec, sampling: Sampling, own_size: bool
-) -> Tiling:
+def cut_captioned(captions: dict[str, LabelledImage], tile: TileSpec, sampling: Sampling) -> Tiling:
     """Make one tile of each image, by its id. Its roads keep their order and vertices."""
     sources, plain = list(captions.values()), replace(tile, resolution_m=None)
-    with sources[0].open(plain) as first:
-        tile = replace(tile, size_px=first.source_size[0]) if own_size else tile
     tile = replace(tile, value_range=infer_tile_spec(sources, plain, has_scale=False).value_range)
     windows = make_windows(np.outer(range(len(captions)), (tile.size_px, 0)), tile.size_px)
     windows["scene"] = range(len(captions))

@@ -7,7 +7,6 @@ training runs on a bare GPU image.
 import hashlib
 import io
 import json
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
@@ -41,8 +40,7 @@ SPLIT_FILES, DIGEST_FILES = "data/*.parquet", f"data/*-{'[0-9a-f]' * 16}.parquet
 OUR_FILES = (MANIFEST, CARD, CONTACT_SHEET, "data", DIGEST_FILES, ".DS_Store")
 GROUP_PIXELS = 500_000  # reading one tile reads its whole row group
 PARQUET_OPTIONS = {"use_dictionary": False, "write_statistics": False}
-SHEET_COLUMNS, SHEET_TILES = 6, 12  # the contact sheet shows this many of each split
-CELL_PX, LABEL_PX, GAP_PX = 224, 20, 4
+SHEET_COLUMNS, CELL_PX, LABEL_PX, GAP_PX = 6, 224, 20, 4
 
 
 class Tiles:
@@ -221,7 +219,7 @@ def write_dataset(out: Path, tile: TileSpec, rows: Rows, labels: LabelSpec | Non
     labels, files = labels or LabelSpec(), []
     with replacing(out) as draft:
         (draft / "data").mkdir(parents=True)
-        group_rows = math.ceil(GROUP_PIXELS / tile.size_px**2)
+        group_rows = GROUP_PIXELS // tile.size_px**2 + 1
         provenance = _write_splits(draft / "data", rows, _schema(labels), group_rows)
         found = [file.name for file in sorted((draft / "data").iterdir())]
         for split in (split for split in dict.fromkeys([*SPLITS, *found]) if split in found):
@@ -280,19 +278,16 @@ def _schema(labels: LabelSpec) -> pa.Schema:
 
 
 def contact_sheet(dataset: TileDataset) -> Image.Image:
-    """Return an even spread of each split's tiles, under their roads."""
-    cells = []
-    for split, files in dataset.files.items():
-        tiles = Tiles(files)
-        for n in np.linspace(0, len(tiles) - 1, min(len(tiles), SHEET_TILES), dtype=int):
-            picture = tile_picture(tiles.image(n), CELL_PX, tiles.samples[n].roads)
-            cells.append((f"{split} {tiles.ids[n]}", picture))
+    """Return two rows for each split: an even spread of its tiles, under their roads."""
     across, down = CELL_PX + GAP_PX, CELL_PX + LABEL_PX
-    sheet = Image.new("RGB", (across * SHEET_COLUMNS, down * math.ceil(len(cells) / SHEET_COLUMNS)))
-    for place, (label, picture) in enumerate(cells):
-        x, y = place % SHEET_COLUMNS * across, place // SHEET_COLUMNS * down
-        sheet.paste(picture, (x, y))
-        ImageDraw.Draw(sheet).text((x + 2, y + CELL_PX + 1), label, "white")
+    sheet = Image.new("RGB", (across * SHEET_COLUMNS, down * 2 * len(dataset.splits)))
+    for number, split in enumerate(dataset.splits):
+        tiles = dataset.split(split)
+        spread = np.linspace(0, len(tiles) - 1, min(len(tiles), 2 * SHEET_COLUMNS), dtype=int)
+        for place, n in enumerate(spread, 2 * SHEET_COLUMNS * number):
+            x, y = place % SHEET_COLUMNS * across, place // SHEET_COLUMNS * down
+            sheet.paste(tile_picture(tiles.image(n), CELL_PX, tiles.samples[n].roads), (x, y))
+            ImageDraw.Draw(sheet).text((x + 2, y + CELL_PX + 1), f"{split} {tiles.ids[n]}", "white")
     return sheet
 
 

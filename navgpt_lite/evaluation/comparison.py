@@ -21,7 +21,7 @@ from navgpt_lite.roads.geometry import from_shapely, to_shapely, transformed
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.types import Lines, TileSpec, check_resolution
 from navgpt_lite.terminal import log, track
-from navgpt_lite.vectors.formats import ROAD_SUFFIXES, Layers, find_road_files, read_roads
+from navgpt_lite.vectors.formats import ROAD_SUFFIXES, find_road_files, layers_in, read_roads
 from navgpt_lite.vectors.layers import node, steps_like_degrees
 from navgpt_lite.vectors.tables import read_pixel_csv
 
@@ -44,17 +44,16 @@ class Side:
         return shapely.STRtree(to_shapely(self.lines))
 
     @cached_property
-    def envelope(self) -> Geometry | None:
-        return shapely.box(*shapely.total_bounds(self.tree.geometries)) if self.lines else None
+    def shape(self) -> Geometry:
+        return shapely.GeometryCollection(list(self.tree.geometries))
 
     @cached_property
     def area(self) -> Geometry:
         """The outline of the imagery, or else the extent of the roads."""
         if self.outline:
             return self.outline.buffer(MARGIN_M)
-        lines = shapely.GeometryCollection(list(self.tree.geometries))
-        extent = lines.minimum_rotated_rectangle | lines.buffer(TOLERANCE_M, cap_style="flat")
-        return extent.buffer(MARGIN_M)
+        beside = self.shape.buffer(TOLERANCE_M, cap_style="flat")
+        return (self.shape.minimum_rotated_rectangle | beside).buffer(MARGIN_M)
 
     def to_crs(self, crs: CRS | None) -> "Side":
         if not (crs and self.crs):
@@ -79,18 +78,18 @@ def compare_files(
     truth: str | Path,
     proposal: str | Path,
     resolution_m: float = 1.0,
-    layer: Layers = None,
+    layers: Sequence[str] = (),
     road_values: Sequence[str] = (),
 ) -> tuple[Tally, dict[str, Tally]]:
     """Compare road files, masks, SpaceNet tables or folders of them: in all, and image by image.
 
-    `resolution_m` is the size of a unit where there is no georeferencing. `layer` is read from
-    a file that has several layers of lines.
+    `resolution_m` is the size of a unit where there is no georeferencing. `layers` are read from
+    whichever files have them.
     """
     check_resolution(resolution_m)
     truth, proposal = Path(truth).expanduser(), Path(proposal).expanduser()
     truths, proposals = (
-        _find(path, resolution_m, layer, road_values) for path in (truth, proposal)
+        _find(path, resolution_m, layers, road_values) for path in (truth, proposal)
     )
     if pairs := _pair(truth, list(truths), proposal, list(proposals)):
         rows = {
@@ -113,7 +112,7 @@ def compare_files(
     return total, rows
 
 
-def _find(path: Path, unit_m: float, layer: Layers, road_values: Sequence[str]) -> Readers:
+def _find(path: Path, unit_m: float, layers: Sequence[str], road_values: Sequence[str]) -> Readers:
     files = find_road_files(path, ROAD_SUFFIXES + RASTER_SUFFIXES)
     # Pictures beside road files are overlays, and beside files named as masks they are imagery.
     if not (vectors := [file for file in files if file.suffix.lower() not in RASTER_SUFFIXES]):
@@ -125,17 +124,13 @@ def _find(path: Path, unit_m: float, layer: Layers, road_values: Sequence[str]) 
             for name, lines in read_pixel_csv(file).items():
                 readers[file / f"{name}.csv"] = partial(_in_metres, file, lines, unit_m)
         else:
-            readers[file] = partial(_read, file, unit_m, layer)
+            readers[file] = partial(_read, file, unit_m, layers)
     return readers
 
 
-def _read(path: Path, unit_m: float, layer: Layers) -> Side:
-    try:
-        file = read_roads(path, proposals=True)
-    except UserError:
-        if layer is None:
-            raise
-        file = read_roads(path, layer, proposals=True)
+def _read(path: Path, unit_m: float, layers: Sequence[str]) -> Side:
+    own = [one.name for one in layers_in(path) if one.name in layers] if layers else None
+    file = read_roads(path, own, proposals=True)
     if file.maybe_pixels and file.roads and not steps_like_degrees(file.lines):
         return _in_metres(path, file.lines, unit_m)
     if not file.crs and file.roads and np.abs(file.coverage.bounds).max() <= 180:
@@ -229,7 +224,7 @@ def _by_place(
 
 def _tally(truth: Side, proposal: Side) -> Tally:
     for side in truth, proposal:
-        if (km := shapely.length(side.tree.geometries).sum() / 1000) > MAX_NETWORK_KM:
+        if (km := side.shape.length / 1000) > MAX_NETWORK_KM:
             raise UserError(
                 f"{side.path} has {km:,.0f} km of road, over the {MAX_NETWORK_KM:,} km that can "
                 "be scored at once. Clip it, or cut it into a folder of smaller files."
@@ -244,7 +239,7 @@ def _check_comparable(one: Side, other: Side) -> None:
             f"{placed.path} is georeferenced, but {flat.path} is in pixels or has no CRS. "
             "Give both in map coordinates, or both in the same pixels."
         )
-    if (apart_m := shapely.distance(one.envelope, other.envelope)) > MAX_APART_M:
+    if (apart_m := one.shape.envelope.distance(other.shape.envelope)) > MAX_APART_M:
         raise UserError(
             f"{one.path} and {other.path} lie {apart_m / 1000:,.0f} km apart. Check that "
             "they show the same place, each in the right CRS and with x or longitude first."

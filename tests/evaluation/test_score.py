@@ -281,3 +281,8 @@ def test_files_that_cannot_be_compared_are_refused_with_the_cause(tmp_path, refu
     assert "over the 10,000 km" in refusal(long, pixels)
     assert "no file or folder" in refusal(truth, tmp_path / "absent.geojson")
     assert "--resolution is metres" in refusal(pixels, pixels, "--resolution", 0)
+
+
+def test_an_empty_map_of_a_place_is_not_compared_with_pixels(tmp_path, refusal):
+    write_roads(tmp_path / "a.geojson", [drawn_on(tmp_path, [])])
+    assert "is in pixels" in refusal(geojson(tmp_path / "b.geojson", TEE), tmp_path / "a.geojson")
