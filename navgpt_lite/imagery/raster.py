@@ -156,11 +156,11 @@ class Source(ABC):
                 "is not georeferenced, so it is taken to be at the model's own scale. "
                 "If not, give --resolution."
             )
-        self.grid = replace(self.grid, crs=crs, middle_x=x)
+        own, self.grid = self.grid.crs, replace(self.grid, crs=crs, middle_x=x)
         if not np.isfinite(self.grid.ground_axes(middle)).all():
             raise UserError(
-                f"{self.name} has a wrong CRS or none: it lies at {x:.2f}, {y:.2f}, which is "
-                f"nowhere in {crs}. Give the file its CRS, or add `--crs EPSG:NUMBER`."
+                f"{self.name} has {'a wrong' if own else 'no'} CRS: it lies at {x:.2f}, {y:.2f}, "
+                f"which is nowhere in {crs}. Give the file its CRS, or name one with --crs."
             )
         self.pixel_m = self.grid.pixel_m(middle)
         return "is georeferenced, so --resolution has no effect on it." if resolution_m else warning
