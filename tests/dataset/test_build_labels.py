@@ -218,7 +218,7 @@ def test_a_world_file_takes_its_crs_from_the_roads_or_the_flag(grid, expected, t
     (tmp_path / "scene.pgw").write_text("1\n0\n0\n-1\n500000.5\n5299999.5\n")
     assert grid(image, roads=write_layer(tmp_path / "a.gpkg", on_map(crs=UTM), UTM)) == expected
     assert grid(image, roads=tmp_path / "clean.geojson", crs=UTM) == expected
-    with pytest.raises(UserError, match=r"scene\.png has a wrong CRS or none.*crs="):
+    with pytest.raises(UserError, match=r"scene\.png has no CRS.*crs="):
         grid(image, roads=tmp_path / "clean.geojson")
 
 
