@@ -28,7 +28,7 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.model.device import upload
 from navgpt_lite.model.head import DecodeLimits, Features, FeatureShape, Head
 from navgpt_lite.model.hub import open_file
-from navgpt_lite.model.lm import LanguageModel
+from navgpt_lite.model.lm import LanguageModel, OutputLayer
 from navgpt_lite.model.weights import read_tensors
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, write_caption
@@ -231,7 +231,8 @@ class DigitsHead(CaptionHead):
         inputs = lm.embed([t for one in examples for t in (self.prompt[-1], *one.answer[:-1])])
         counts = [one.tokens for one in examples]
         hidden = lm.forward_answers(self.prefix(lm, features)[:, :-1], inputs, counts)
-        return token_loss(lm, hidden, _ids(lm, [t for one in examples for t in one.answer]))
+        targets = _ids(lm, [token for one in examples for token in one.answer])
+        return token_loss(lm.output_layer(), lm.config.vocab_size, hidden, targets)
 
     @torch.no_grad()
     def decode(self, lm: LanguageModel, features: Features, max_tokens: int) -> list[Prediction]:
@@ -269,10 +270,11 @@ def pool_grid(patches: Tensor, side: int) -> Tensor:
     return functional.adaptive_avg_pool2d(grids, side).flatten(2).mT.to(patches.device)
 
 
-def token_loss(lm: LanguageModel, hidden: Tensor, targets: Tensor) -> Tensor:
+def token_loss(
+    output_layer: OutputLayer, vocab_size: int, hidden: Tensor, targets: Tensor
+) -> Tensor:
     """Return the summed loss of `targets` (tokens,), given the hidden state before each."""
-    output_layer, losses = lm.output_layer(), []
-    tokens = max(1, CHUNK_LOGITS // lm.config.vocab_size)
+    losses, tokens = [], max(1, CHUNK_LOGITS // vocab_size)
     for chunk, wanted in zip(hidden.split(tokens), targets.split(tokens), strict=True):
         logits = output_layer(leaf := chunk.detach().requires_grad_(chunk.requires_grad))
         # Cross-entropy and its gradient, from one softmax. Summing the wrong tokens' probs keeps

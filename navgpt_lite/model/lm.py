@@ -51,6 +51,7 @@ VICUNA_V0_NAME = re.compile(r"^vision-cair/vicuna|vicuna[^/]*v0[^/]*/?$", re.IGN
 STOPPED_CLOCK = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}\n"
 
 Style = Literal["template", "vicuna", "vicuna_v0"]
+OutputLayer = Callable[[Tensor], Tensor]  # from hidden states to their logits
 
 
 class Prompter:
@@ -150,7 +151,7 @@ class LanguageModel(nn.Module):
     def embed(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return self.model.get_input_embeddings()(hardware.upload(np.array(ids, int), self.device))
 
-    def output_layer(self, ids: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    def output_layer(self, ids: Tensor | None = None) -> OutputLayer:
         """Return what gives the logits of hidden states: all, or in float32 those of `ids`."""
         layer, family = self.model.get_output_embeddings(), self.config.model_type
         scale = 1 / self.config.logits_scaling if family == "granite" else 1

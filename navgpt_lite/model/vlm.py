@@ -11,25 +11,33 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from more_itertools import map_reduce
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.hooks import RemovableHandle
 
 from navgpt_lite.errors import UserError
 from navgpt_lite.model import device as hardware
-from navgpt_lite.model.digits import ANCHOR, CaptionExample, CaptionHead, CaptionWriter
+from navgpt_lite.model.digits import ANCHOR, CaptionExample, CaptionHead, CaptionWriter, token_loss
 from navgpt_lite.model.encoders.encoder import Encoder, Preprocessing
 from navgpt_lite.model.head import Features, FeatureShape
 from navgpt_lite.model.hub import MANIFEST, open_repo
-from navgpt_lite.model.lm import FAMILIES, LanguageModel, Prompter, attach_lora, load_frozen
+from navgpt_lite.model.lm import (
+    FAMILIES,
+    LanguageModel,
+    OutputLayer,
+    Prompter,
+    attach_lora,
+    load_frozen,
+)
 from navgpt_lite.model.weights import read_config
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.types import Prediction
@@ -39,7 +47,6 @@ PROJECTION = re.compile(r"(projector|connector|merger|aligner|embed_vision)((s|_
 PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 # Samples within this ratio of length are padded to one batch. A card gains more by larger ones.
 LENGTH_RATIO = {"cpu": 1.15, "mps": 1.5, "cuda": 2}
-IGNORED = -100  # a label that `cross_entropy` leaves out
 AUTO_CLASS = transformers.AutoModelForImageTextToText
 CPU_ATTENTION = "navgpt_lite_cpu"  # an `attn_implementation`, with the masks of sdpa
 
@@ -105,6 +112,20 @@ class VisionLanguageModel(LanguageModel):
     def on_device(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: hardware.upload(value, self.device) for name, value in inputs.items()}
 
+    def forward_hidden(self, inputs: dict[str, Tensor]) -> tuple[Tensor, OutputLayer]:
+        """Return the last hidden states, and what gives the logits of any of them.
+
+        That is the rest of the family's own forward pass, which may scale or cap the logits.
+        """
+        output = self.model.base_model(**inputs, use_cache=False)
+
+        def logits(hidden: Tensor) -> Tensor:
+            output.last_hidden_state = hidden[None]
+            with _replacing_forward(self.model.base_model, lambda *_, **__: output):
+                return self.model(**inputs).logits.squeeze(0)
+
+        return output.last_hidden_state, logits
+
     @contextmanager
     def skipping(self, *parts: nn.Module, shown: Tensor | None = None) -> Iterator[list[Tensor]]:
         """Skip the layers of `parts`, and yield a list that gathers the projections' inputs.
@@ -125,9 +146,21 @@ class VisionLanguageModel(LanguageModel):
                 undo.enter_context(_change_inputs(module, intercept))
             for layer in chain(*(part.modules() for part in parts)):
                 if isinstance(layer, transformers.GradientCheckpointingLayer):
-                    undo.callback(setattr, layer, "forward", layer.forward)
-                    layer.forward = lambda hidden_states, *_, **__: hidden_states
+                    undo.enter_context(_replacing_forward(layer, _skipped_layer))
             yield seen
+
+
+def _skipped_layer(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+    return hidden_states
+
+
+@contextmanager
+def _replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    original, module.forward = module.forward, forward
+    try:
+        yield
+    finally:
+        module.forward = original
 
 
 def load_vlm(name: str, weights: bool = True, prompt: str | None = None) -> VisionLanguageModel:
@@ -159,18 +192,22 @@ def _attend_by_head(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """In bfloat16 on a CPU, plain products that fit its cache are twice as fast as sdpa."""
-    mask, (_, _, new, width), (_, key_heads, total, _) = attention_mask, query.shape, key.shape
+    mask, (rows, heads, new, width), total = attention_mask, query.shape, key.shape[2]
     if (is_causal := options.get("is_causal")) is None:
         is_causal = getattr(module, "is_causal", True)
     if mask is None and new > 1 and is_causal:
         mask = torch.ones(new, total, dtype=torch.bool).tril()
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0, torch.finfo(query.dtype).min).to(query.dtype)
-    queries, outputs = (query * (options.get("scaling") or width**-0.5)).chunk(key_heads, 1), []
-    for heads, keys, values in zip(queries, key.split(1, 1), value.split(1, 1), strict=True):
-        scores = heads @ keys.mT
-        outputs.append((scores if mask is None else scores + mask).softmax(-1) @ values)
-    return torch.cat(outputs, dim=1).transpose(1, 2).contiguous(), None
+    # Heads that share their keys go as more tokens of one head.
+    queries = (query * (options.get("scaling") or width**-0.5)).unflatten(1, (key.shape[1], -1))
+    outputs = []
+    for group, keys, values in zip(queries.unbind(1), key.unbind(1), value.unbind(1), strict=True):
+        scores = (group.flatten(1, 2) @ keys.mT).view(rows, -1, new, total)
+        outputs.append(
+            (scores if mask is None else scores + mask).softmax(3).flatten(1, 2) @ values
+        )
+    return torch.cat(outputs, 1).view(rows, heads, new, -1).transpose(1, 2).contiguous(), None
 
 
 transformers.AttentionInterface.register(CPU_ATTENTION, _attend_by_head)
@@ -209,7 +246,8 @@ class VlmEncoder(Encoder):
         model = self.lm.model
         tower, decoder = model.get_encoder("image"), model.get_decoder()
         is_apart = tower not in decoder.modules() and decoder not in tower.modules()
-        if not (self.lm.projections and is_apart and hasattr(decoder, "layers")):
+        has_parts = self.lm.projections and model.base_model is not model
+        if not (has_parts and is_apart and hasattr(decoder, "layers")):
             raise ValueError("it is not a vision tower, a projection and a decoder")
 
         # Each is a view of one number, so a model of any size takes no memory.
@@ -231,7 +269,10 @@ class VlmEncoder(Encoder):
         return self.lm.with_weights(self.four_bit) if self.lm.device.type == "meta" else self.lm
 
     def encode(self, pixels: Tensor, feature_names: Sequence[str], resize: bool = True) -> Features:
-        return self._encode(self.network, pixels, feature_names)
+        # On a CPU, one tile's activations fit the cache. A batch of them is twice as slow.
+        batches = pixels.split(1 if self.device.type == "cpu" else len(pixels))
+        parts = [self._encode(self.network, batch, feature_names) for batch in batches]
+        return {"patches": torch.cat([part["patches"] for part in parts])}
 
     def _encode(self, network: Any, pixels: Tensor, feature_names: Sequence[str]) -> Features:
         inputs = network.on_device(network.inputs(self.prompt, pixels.numpy()))
@@ -264,20 +305,18 @@ class VlmHead(CaptionHead):
             return int(math.log(max(lengths) / lengths[row], LENGTH_RATIO[lm.device.type]))
 
         losses = []
-        for _, group in groupby(sorted(range(len(examples)), key=length_group), length_group):
-            rows = list(group)
+        for rows in map_reduce(range(len(examples)), length_group).values():
             answers = [torch.tensor(examples[row].answer) for row in rows]
-            labels = nn.utils.rnn.pad_sequence(answers, batch_first=True, padding_value=IGNORED)
             # Padding comes last, so it needs no mask. The stop token is never read.
-            written = labels[:, :-1].where(labels[:, :-1] != IGNORED, self.stop)
+            written = pad_sequence(answers, batch_first=True, padding_value=self.stop)[:, :-1]
             patches = features["patches"][hardware.upload(np.array(rows), lm.device)]
-            # Given a count in place of these places, a CPU copies the output layer for each row.
-            places = torch.arange(-labels.shape[1], 0, device=lm.device)
             with self._showing(lm, patches, written) as inputs:
-                logits = lm.model(**inputs, use_cache=False, logits_to_keep=places).logits
-            logits = logits[:, -labels.shape[1] :].flatten(0, 1).float()
-            targets = hardware.upload(labels.flatten(), lm.device)
-            losses.append(functional.cross_entropy(logits, targets, reduction="sum"))
+                states, output_layer = lm.forward_hidden(inputs)
+            # The prompt's last token predicts the answer's first.
+            states = states[:, self.prefix_tokens - 1 :]
+            hidden = torch.cat([own[: len(one)] for own, one in zip(states, answers, strict=True)])
+            targets = hardware.upload(torch.cat(answers), lm.device)
+            losses.append(token_loss(output_layer, lm.config.vocab_size, hidden, targets))
         return torch.stack(losses).sum()
 
     @torch.no_grad()

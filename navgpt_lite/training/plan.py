@@ -381,5 +381,4 @@ def _token_bytes(model: RoadModel, recompute: bool) -> float:
     if model.recipe.train_qformer:
         kept += QFORMER_TILE_BYTES / model.head.prefix_tokens
     kept += POINTER_BYTES if model.recipe.head == "pointer" else 0
-    kept += LOGIT_BYTES * config.vocab_size if model.recipe.vlm else 0
     return kept + layer  # the gradients of the layer that is being passed through

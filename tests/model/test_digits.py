@@ -102,7 +102,7 @@ def test_the_loss_and_its_gradient_hold_in_16_bits(tiny, monkeypatch, dtype, sur
     exact = torch.nn.functional.cross_entropy(
         (hidden @ weight.T).double(), targets, reduction="sum"
     )
-    loss = token_loss(lm, hidden, targets)
+    loss = token_loss(lm.output_layer(), lm.config.vocab_size, hidden, targets)
     assert loss.item() == pytest.approx(exact.item(), rel=0.005) and (exact < 5) == sure
     ours, theirs = (torch.autograd.grad(one, hidden)[0].float() for one in (loss, exact))
     assert (ours - theirs).norm() < 0.01 * theirs.norm()

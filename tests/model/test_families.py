@@ -55,7 +55,9 @@ def test_a_familys_loss_gradient_and_decoding_are_stock_transformers(tiny, tmp_p
     ids, targets = torch.randint(1, 512, (2, sum(LENGTHS)))
     expected = torch.cat([stock(part[None]).logits[0] for part in ids.split(LENGTHS)])
     embeds = lm.embed(ids.tolist()).requires_grad_()
-    loss = token_loss(lm, lm.forward_packed(embeds, LENGTHS), targets)
+    loss = token_loss(
+        lm.output_layer(), lm.config.vocab_size, lm.forward_packed(embeds, LENGTHS), targets
+    )
     torch.testing.assert_close(loss, functional.cross_entropy(expected, targets, reduction="sum"))
 
     logits = torch.cat([stock(inputs_embeds=x[None]).logits[0] for x in embeds.split(LENGTHS)])

@@ -1,6 +1,7 @@
 """Whole vision-language models, held to stock transformers and peft."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -150,6 +151,20 @@ def test_a_recipe_with_lora_on_its_own_encoder_goes_on_from_a_whole_model(base, 
     model = starting_model(recipe, TileDataset("tiles", TILE, LabelSpec(), {}))(True)
     assert (model.recipe.lora_rank, model.tuned_encoder) == (2, None)
     assert our_loss(model) == pytest.approx(our_loss(load_model(tmp_path)))
+
+
+def test_the_loss_is_of_the_logits_as_the_family_scales_them(base, monkeypatch):
+    model = new_model(base("llava"))
+    forward = model.lm.model.forward
+
+    def scaling_to_zero(**inputs):
+        output = forward(**inputs)
+        output.logits = 0 * output.logits
+        return output
+
+    monkeypatch.setattr(model.lm.model, "forward", scaling_to_zero)
+    tokens = sum(model.example(sample_of(roads), None).tokens for roads in ROADS)
+    assert our_loss(model) == pytest.approx(tokens * math.log(model.lm.config.vocab_size))
 
 
 def test_a_processor_that_crops_is_made_to_show_the_whole_tile(base):
