@@ -104,14 +104,13 @@ class Plane:
     def __init__(self, lonlat=True, name="scene", size=(9, 9)):
         self.crs, self.name, self.source_size = LONLAT if lonlat else None, name, size
 
-    def to_map(self, points, crs):
+    def to_map(self, points, crs=LONLAT):
+        if not (crs and self.crs):
+            return points
         return unwrap(reproject((points / 1e6).round(12), LONLAT, crs), crs, 0)
 
     def outline(self, crs):
         return shapely.box(15, 47, 15.01, 47.01)
-
-    def to_source(self, lines):
-        return lines
 
     def part(self, roads, known=None, unseen=()):
         """Return roads in degrees or pixels as a scene's, joined to the known ones."""

@@ -35,7 +35,7 @@ from navgpt_lite.mapping.road_map import NOTHING_DRAWN, PRESENCE_ONLY, RoadMap
 from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.roads.topology import inherit
 from navgpt_lite.roads.types import Pixels, Point, Prediction, Predictor, Road
-from navgpt_lite.vectors.export import SceneRoads, from_scene
+from navgpt_lite.vectors.export import SceneRoads
 from navgpt_lite.vectors.formats import FORMATS, around
 
 MAX_WHOLE_TILES = 1000  # in area: a larger image is a job for `predict`
@@ -306,7 +306,7 @@ def _exported(found: Measurement) -> str:
     query, table, is_road = found.query, found.table, found.query.noun == "road"
     roads = [Road(one_line(found.roads))] if query.kind == "route" else found.roads
     if query.output in TEXT_FORMATS:
-        lines = [from_scene(found.view.scene, road.line).round(7) for road in roads]
+        lines = [found.view.scene.to_map(road.line).round(7) for road in roads]
         shapes = MultiLineString(lines) if is_road else MultiPoint([line[0] for line in lines])
         text = TEXT_FORMATS[query.output](shapes if lines[1:] else shapes.geoms[0])
         return f"{found.opening} {found.system}:\n{text}"

@@ -115,7 +115,7 @@ class View:
                 both = scene.from_map(np.vstack([point, point[:, ::-1]]), LONLAT)
             x, y = max(both, key=self.whole.holds)  # web maps give the latitude first
             is_inside = self.whole.holds((x, y))
-            lons, lats = np.sort(scene.to_lonlat([self.whole.corners])[0].T)
+            lons, lats = np.sort(scene.to_map(self.whole.corners).T)
             advice = "a longitude from {:.5f} to {:.5f}, then a latitude from {:.5f} to {:.5f}"
             advice = advice.format(*lons, *lats)
         else:
@@ -132,7 +132,7 @@ class View:
     def names(self, points: Points, unit: str | None = None) -> list[str]:
         """Return points as text: longitude and latitude, or else the image file's pixels."""
         if self.scene.crs and unit != "px":
-            return [f"({x:.6f}, {y:.6f})" for x, y in self.scene.to_lonlat([points])[0]]
+            return [f"({x:.6f}, {y:.6f})" for x, y in self.scene.to_map(points)]
         return [f"({x}, {y})" for x, y in self.scene.to_source([points])[0].round().astype(int)]
 
     def lengths(self, lines: Lines, unit: str | None = None) -> list[float]:

@@ -155,7 +155,7 @@ def _trace(path: Path, unit_m: float, road_values: Sequence[str]) -> Side:
     lines = mask_to_roads(road)
     if not scene.crs:
         return _in_metres(path, lines, unit_m)
-    return _in_metres(path, scene.to_lonlat(lines), unit_m, LONLAT, scene.outline(LONLAT))
+    return _in_metres(path, transformed(lines, scene.to_map), unit_m, LONLAT, scene.outline(LONLAT))
 
 
 def _in_metres(

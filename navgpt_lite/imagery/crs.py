@@ -10,14 +10,14 @@ import numpy as np
 import shapely
 from affine import Affine
 from pyproj import Geod, Transformer
-from rasterio import Env, warp
+from rasterio import Env
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
 from rasterio.transform import GCPTransformer
 from shapely.affinity import translate
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.roads.geometry import Box, Points
+from navgpt_lite.roads.geometry import Points
 
 LONLAT = CRS.from_epsg(4326)
 WEB_MERCATOR = CRS.from_epsg(3857)
@@ -46,9 +46,7 @@ def parse_crs(given: CRS | str | None, option: str = "--crs") -> CRS | None:
 
 
 def apply(transform: Affine, points: Points) -> Points:
-    a, b, c, d, e, f = transform[:6]
-    x, y = points[..., 0], points[..., 1]
-    return np.stack([a * x + b * y + c, d * x + e * y + f], axis=-1)
+    return np.stack(transform @ (points[..., 0], points[..., 1]), axis=-1)
 
 
 def reproject(points: Points, source: CRS, target: CRS) -> Points:
@@ -56,10 +54,6 @@ def reproject(points: Points, source: CRS, target: CRS) -> Points:
     if source == target or not len(points):
         return points
     return np.column_stack(_transformer(source, target, always_xy=True).transform(*points.T))
-
-
-def ground_length_m(lonlat: Points) -> float:
-    return WGS84.line_length(*lonlat.T)
 
 
 def unwrap(points: Points, crs: CRS | None, x: float) -> Points:
@@ -85,14 +79,6 @@ def reproject_shape(shape: shapely.Geometry, source: CRS, target: CRS) -> shapel
         return shape
     world = shapely.box(-turn / 2, -turn, turn / 2, turn)
     return shapely.union_all([translate(shape, shift) & world for shift in (-turn, 0, turn)])
-
-
-def reproject_box(box: Box, source: CRS, target: CRS) -> Box | None:
-    """Return a box around `box` in `target`, or None if there is no such box."""
-    if not on_earth(target):
-        return None
-    left, bottom, right, top = bounds = warp.transform_bounds(source, target, *box)
-    return bounds if np.isfinite(bounds).all() and left < right and bottom < top else None
 
 
 @lru_cache

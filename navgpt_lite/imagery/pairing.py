@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from more_itertools import always_iterable
+
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.raster import RASTER_SUFFIXES, is_tile_folder
 from navgpt_lite.imagery.service import is_service, url_template
@@ -25,24 +27,19 @@ _ROLE = "sat|img|images?|rgb|masks?|labels?|gt|map|roads?"
 _AFFIX = re.compile(rf"^(?:(?:{_ROLE})[_\- .])+|(?:[_\- .](?:{_ROLE}))+$")
 
 
-def find_files(paths: Paths, suffixes: tuple[str, ...]) -> list[Path]:
-    """Return the files named, and those with one of `suffixes` in the folders named, once each."""
-    found: dict[Path, Path] = {}
-    for given in [paths] if isinstance(paths, str | Path) else paths:
-        path = Path(given).expanduser()
-        if not path.exists():
-            raise UserError(f"there is no file or folder at {path}. Check the path.")
-        files = [path]
-        if path.is_dir():
-            shown = [file for file in sorted(path.iterdir()) if not file.name.startswith(".")]
-            files = [file for file in shown if file.suffix.lower() in suffixes]
-        if not files:
-            raise UserError(
-                f"{path} holds no file that ends in {', '.join(suffixes)}. "
-                "Name the folder that holds the files themselves."
-            )
-        found |= {file.resolve(): file for file in files}
-    return list(found.values())
+def find_files(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """Return the file that is named, or those with one of `suffixes` in the folder."""
+    if not path.exists():
+        raise UserError(f"there is no file or folder at {path}. Check the path.")
+    if not path.is_dir():
+        return [path]
+    shown = [file for file in sorted(path.iterdir()) if not file.name.startswith(".")]
+    if files := [file for file in shown if file.name.lower().endswith(suffixes)]:
+        return files
+    raise UserError(
+        f"{path} holds no file that ends in {', '.join(suffixes)}. "
+        "Name the files themselves, or the folder that holds them."
+    )
 
 
 def pairing_key(name: str) -> str:
@@ -95,22 +92,21 @@ def listed(paths: Iterable[Path | str]) -> str:
 def find_images(paths: Paths) -> list[Path | str]:
     """Return the images named, once each. A z/x/y folder is one image, and a URL stays a str."""
     found: dict[Path | str, Path | str] = {}
-    for given in [paths] if isinstance(paths, str | Path) else paths:
+    for given in always_iterable(paths):
         if is_url(given):
             found[given] = given
-        elif is_tile_folder(given):
-            found[Path(given).expanduser().resolve()] = Path(given).expanduser()
-        else:
-            files = find_files(given, RASTER_SUFFIXES)
-            # A folder of images may hold the overlays of an earlier run.
-            files = [file for file in files if not file.name.endswith(OVERLAY_SUFFIX)] or files
-            found |= {file.resolve(): file for file in files}
+            continue
+        path = Path(given).expanduser()
+        files = [path] if is_tile_folder(path) else find_files(path, RASTER_SUFFIXES)
+        # A folder of images may hold the overlays of an earlier run.
+        files = [file for file in files if not file.name.endswith(OVERLAY_SUFFIX)] or files
+        found |= {file.resolve(): file for file in files}
     return list(found.values())
 
 
 def find_service(images: Paths) -> str | None:
     """Return the URL of the service that `images` names, or None if it names images."""
-    names = [images] if isinstance(images, str | Path) else images
+    names = list(always_iterable(images))
     if not any(map(is_service, names)):
         return None
     if len(names) > 1:

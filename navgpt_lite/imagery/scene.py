@@ -201,39 +201,36 @@ class Scene:
         """The values that would be black and white by the image alone. None: it is 8-bit."""
         return self._mosaic.groups[0].fitting_range(None, self._mosaic.groups[0].boxes)
 
-    def to_source(self, roads: Lines) -> Lines:
-        """Convert roads to the pixels of the image. A mosaic or a service has only the scene's."""
-        return transformed(roads, self._to_source)
+    def to_map(self, points: Points, crs: CRS | None = LONLAT) -> Points:
+        """Convert to `crs` or, if that or the scene's own is None, to the pixels of the image.
 
-    def from_source(self, roads: Lines) -> Lines:
-        def convert(points: Points) -> Points:
-            if self._own_pixels:
-                points = (self.grid.from_grid(points, self.source.grid) - self.origin).round(6)
-            return points - self.offset
-
-        return transformed(roads, convert)
-
-    def to_lonlat(self, roads: Lines) -> Lines:
-        """Convert roads from the pixels of a georeferenced scene to longitude and latitude."""
-        return transformed(roads, partial(self.to_map, crs=LONLAT))
-
-    def to_map(self, points: Points, crs: CRS) -> Points:
-        return self.grid.to_map(points + self.offset + self.origin, crs)
-
-    def from_map(self, points: Points, crs: CRS) -> Points:
-        return self.grid.from_map(points, crs) - self.origin - self.offset
-
-    @property
-    def _box(self) -> Box:
-        return moved((0, 0, self.width, self.height), *self.origin)
-
-    def _to_source(self, points: Points) -> Points:
+        A mosaic or a service has only the scene's pixels.
+        """
+        if crs and self.crs:
+            return self.grid.to_map(points + self.offset + self.origin, crs)
         if not self._own_pixels:
             return points + self.offset
         pixels = self.source.grid.from_grid(points + self.offset + self.origin, self.grid).round(6)
         # The scene's edge may lie half a pixel beyond the image's.
         inside = ((points >= 0) & (points <= (self.width, self.height))).all(axis=1, keepdims=True)
         return np.where(inside & (not any(self.offset)), pixels.clip(0, self.source.size), pixels)
+
+    def from_map(self, points: Points, crs: CRS | None = LONLAT) -> Points:
+        if crs and self.crs:
+            points = self.grid.from_map(points, crs) - self.origin
+        elif self._own_pixels:
+            points = (self.grid.from_grid(points, self.source.grid) - self.origin).round(6)
+        return points - self.offset
+
+    def to_source(self, roads: Lines) -> Lines:
+        return transformed(roads, partial(self.to_map, crs=None))
+
+    def from_source(self, roads: Lines) -> Lines:
+        return transformed(roads, partial(self.from_map, crs=None))
+
+    @property
+    def _box(self) -> Box:
+        return moved((0, 0, self.width, self.height), *self.origin)
 
 
 def open_scene(

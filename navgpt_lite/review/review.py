@@ -29,7 +29,7 @@ from navgpt_lite.review.district import District, Store
 from navgpt_lite.roads.geometry import to_shapely
 from navgpt_lite.roads.types import Predictor, Roads, lines_of
 from navgpt_lite.terminal import command_line, counted, log
-from navgpt_lite.vectors.export import SceneRoads, from_scene
+from navgpt_lite.vectors.export import SceneRoads
 from navgpt_lite.vectors.formats import FORMATS, format_of, write_roads
 
 DECISIONS, LABELS, AREA = "decisions.sqlite", "labels.geojson", "ground.geojson"
@@ -132,7 +132,7 @@ class Review(ExitStack):
         for district in self.districts:
             scene, area = district.scene.shifted((0, 0)), district.finished_area()  # on the imagery
             labels.append(SceneRoads(scene, district.labels()))
-            areas.append(area and shapely.transform(area, partial(from_scene, scene)))
+            areas.append(area and shapely.transform(area, scene.to_map))
         write_roads(self.folder / LABELS, labels)
         with replacing(self.folder / AREA) as draft:
             draft.write_text(shapely.to_geojson(shapely.union_all(areas).buffer(0)))
@@ -236,7 +236,7 @@ class Review(ExitStack):
             for old, rows in self.store.rows.items():
                 for road in [one for one in rows if one.verdict == "accepted"][:1]:
                     labels = shapely.from_geojson((self.folder / LABELS).read_bytes())
-                    points = shapely.points(from_scene(scene, road.line))
+                    points = shapely.points(scene.to_map(road.line))
                     if shapely.dwithin(labels, points, SAME_PLACE_DEGREES).all():
                         self.store.put(key, old)
         return self.store.get(key, key)

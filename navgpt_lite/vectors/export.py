@@ -16,7 +16,7 @@ import shapely
 from more_itertools import ilen, map_reduce
 from rasterio.crs import CRS
 
-from navgpt_lite.imagery.crs import LONLAT, WGS84, ground_length_m, reproject, unwrap
+from navgpt_lite.imagery.crs import LONLAT, WGS84, reproject, unwrap
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.roads import geometry
 from navgpt_lite.roads.conflation import Junctions
@@ -45,13 +45,9 @@ class SceneRoads:
     @property
     def lengths(self) -> list[float]:
         """In metres if the scene is georeferenced, and otherwise in its file's pixels."""
-        lines = transformed(lines_of(self.roads), partial(from_scene, self.scene))
-        return [round((ground_length_m if self.scene.crs else length)(line), 2) for line in lines]
-
-
-def from_scene(scene: Scene, points: Points, crs: CRS | None = LONLAT) -> Points:
-    """Convert to `crs` or, if that or the scene's is None, to the pixels of the image's file."""
-    return scene.to_map(points, crs) if crs and scene.crs else scene.to_source([points])[0]
+        lines = transformed(lines_of(self.roads), self.scene.to_map)
+        sizes = [WGS84.line_length(*line.T) if self.scene.crs else length(line) for line in lines]
+        return [round(size, 2) for size in sizes]
 
 
 class Spool(Generic[T]):
@@ -155,7 +151,7 @@ class Export:
         self._status |= {road.original: "unseen" for road in part.unseen}
         self.counts.setdefault(part.scene, 0)
         junctions = part.junctions if self.crs or not part.scene.crs else {}  # none in a CSV
-        lines = transformed(lines_of(part.roads), partial(from_scene, part.scene, crs=self.crs))
+        lines = transformed(lines_of(part.roads), partial(part.scene.to_map, crs=self.crs))
         for road, line in zip(part.roads, map(self._rounded, lines), strict=True):
             for side, end in zip((0, -1), ends(road.line), strict=True):
                 if end in junctions:

@@ -78,7 +78,8 @@ READERS: dict[str, Callable[[Path], list[VectorLayer]]] = {  # GDAL reads any ot
     **dict.fromkeys((".osm", ".pbf", ".o5m", ".bz2", ".gz"), lambda path: [osm.OsmLayer(path)]),
     ".graphml": graphml.open_graph,
 }
-ROAD_SUFFIXES = (*READERS, ".gpkg", ".shp", ".fgb", ".csv", ".zip", ".gdb", ".kml")
+ROAD_SUFFIXES = tuple(f".osm{one}" if one in (".bz2", ".gz") else one for one in READERS)
+ROAD_SUFFIXES += (".gpkg", ".shp", ".fgb", ".csv", ".zip", ".gdb", ".kml")
 # In a folder, such a file is as often something else.
 ONLY_IF_NAMED = (".kmz", ".gml", ".gpx", ".tab", ".mif", ".dxf", ".sqlite", ".topojson")
 ROADS, WAYS = "road(s)", "path(s) or railway(s) (not routed on)"
@@ -154,14 +155,10 @@ def find_road_files(paths: Paths, suffixes: tuple[str, ...] = ROAD_SUFFIXES) -> 
         if path.is_dir() and (path.suffix.lower() == ".gdb" or any(path.glob("gis_osm_*.shp"))):
             found.append(path)
             continue
-        found += [one for one in find_files(path, suffixes) if one == path or not _is_archive(one)]
+        found += find_files(path, suffixes)
         if others := [one for one in sorted(path.glob("*")) if one.suffix.lower() in ONLY_IF_NAMED]:
             log.warning(f"Left out {listed(others)} in {path}. Name any that holds roads.")
     return list({path.resolve(): path for path in found}.values())
-
-
-def _is_archive(path: Path) -> bool:
-    return path.suffix.lower() in (".gz", ".bz2") and not path.stem.lower().endswith(".osm")
 
 
 @contextmanager

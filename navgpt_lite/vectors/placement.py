@@ -144,13 +144,7 @@ class RoadIndex:
 
 def to_pixels(shapes: shapely.Geometry, crs: CRS | None, scene: Scene) -> shapely.Geometry:
     """Convert from `crs` or, if the scene has none, from the pixels of its file."""
-
-    def convert(points: np.ndarray) -> np.ndarray:
-        if len(points):
-            points = scene.from_map(points, crs) if scene.crs else scene.from_source([points])[0]
-        return points.round(DECIMALS)
-
-    return shapely.transform(shapes, convert)
+    return shapely.transform(shapes, lambda points: scene.from_map(points, crs).round(DECIMALS))
 
 
 def _extent(shape: shapely.Geometry) -> str:

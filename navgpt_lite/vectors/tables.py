@@ -21,13 +21,13 @@ from more_itertools import chunked
 from rasterio.crs import CRS
 
 from navgpt_lite.errors import UserError
-from navgpt_lite.imagery.crs import LONLAT, reproject_box
+from navgpt_lite.imagery.crs import LONLAT, on_earth, reproject_shape
 from navgpt_lite.imagery.pairing import SPACENET_CHIP, pairing_key
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.roads.geometry import Box, to_shapely
 from navgpt_lite.roads.types import Lines
 from navgpt_lite.terminal import log
-from navgpt_lite.vectors.export import BATCH_FEATURES, Export, SceneRoads, Spool, from_scene
+from navgpt_lite.vectors.export import BATCH_FEATURES, Export, SceneRoads, Spool
 from navgpt_lite.vectors.layers import Feature, VectorLayer, as_text, node, to_lines
 from navgpt_lite.vectors.osm import OsmLayer, overpass_xml
 from navgpt_lite.vectors.signature import GENERATOR, UNSEALED
@@ -215,9 +215,10 @@ class ParquetLayer(VectorLayer):
 
 def _box(near: Box | None, crs: CRS | None, bounds: Sequence[float] | None) -> Box | None:
     """Return `near` in a layer's CRS, or None where a box could miss features beyond 180°."""
-    if not (near and crs) or (crs.is_geographic and bounds and bounds[2] > 180):
+    if not (near and crs and on_earth(crs)) or (crs.is_geographic and bounds and bounds[2] > 180):
         return None
-    return reproject_box(near, LONLAT, crs)
+    area = reproject_shape(shapely.box(*near), LONLAT, crs)
+    return area.bounds if area else None
 
 
 def write_gdal(path: Path, export: Export) -> None:
@@ -368,7 +369,7 @@ def in_scene(lines: Lines, scene: Scene) -> Lines:
 
 def rows_as_layer(path: Path, lines: Lines, scene: Scene) -> VectorLayer:
     """Return an image's rows as a file of its own would hold them."""
-    shapes = to_shapely([from_scene(scene, line) for line in in_scene(lines, scene)])
+    shapes = to_shapely([scene.to_map(line) for line in in_scene(lines, scene)])
     held = [Feature(shape, {}, key) for key, shape in enumerate(shapes)]
     return VectorLayer(path, crs=scene.crs and LONLAT, held=held, is_noded=True)
 
