@@ -87,10 +87,10 @@ def adapt(
 
 def _train_rounds(given: Predictor, plots: list[Plot], work: Path, on_step: OnStep) -> Path | None:
     """Return the best round's adapter, if that is better than the `given` model."""
-    trial, best, start = run_trial(given, plots), None, given.source
+    trial, best = run_trial(given, plots), None
     to_beat = MIN_GAIN * max(trial.score, MIN_SCORE)
     for number in range(len(ROUNDS)):
-        data, run, adapter = (work / f"{name}-{number}" for name in ("data", "run", "adapter"))
+        data, adapter = work / f"data-{number}", work / f"adapter-{number}"
         if not data.exists():
             write_dataset(data, given.tile, _crops(given, plots, trial.proposed, number))
         if (adapter / MANIFEST).exists():
@@ -98,25 +98,22 @@ def _train_rounds(given: Predictor, plots: list[Plot], work: Path, on_step: OnSt
             model.manifest = given.manifest  # so its proposals are rated as before the interruption
             trial = run_trial(model, plots)
         else:
-            tiles = DataRecipe(path=str(data))
-            continued = given.recipe.model_copy(update={"start_from": start})
-            recipe = Recipe(output=run, model=continued, data=tiles, train=TRAINING)
-            trial = _train(given, recipe, number, plots, adapter, on_step)
+            trial = _train(given, plots, work, number, on_step)
         log.info(f"Round {number + 1} finds {trial.recall:.0%} of the hidden roads.")
         if trial.score > to_beat:
             best, to_beat = adapter, max(to_beat, trial.score / MIN_GAIN)
         elif best:
             break
-        start = str(adapter)
     return best
 
 
-def _train(
-    given: Predictor, recipe: Recipe, number: int, plots: list[Plot], out: Path, on_step: OnStep
-) -> Trial:
+def _train(given: Predictor, plots: list[Plot], work: Path, number: int, on_step: OnStep) -> Trial:
     """Train one round, and save it with the label rate that suits the hidden roads best."""
-    with claim_folder(recipe):
-        plan = Plan(recipe, dataset := open_dataset(recipe.data.names[0]))
+    start = str(work / f"adapter-{number - 1}") if number else given.source
+    continued, data = given.recipe.model_copy(update={"start_from": start}), work / f"data-{number}"
+    tiles, output = DataRecipe(path=str(data)), work / f"run-{number}"
+    with claim_folder(recipe := Recipe(output=output, model=continued, data=tiles, train=TRAINING)):
+        plan = Plan(recipe, dataset := open_dataset(data))
         with ready_to_train(plan) as model:
             Trainer(model, plan).fit(lambda share: on_step((number + share) / len(ROUNDS)))
             head, trials = cast(PointerHead, model.head), {}
@@ -127,7 +124,7 @@ def _train(
         model.recipe = model.recipe.model_copy(update={"start_from": given.source})
         record = {"train": TRAINING.model_dump(), "provenance": dataset.provenance}
         record |= {"hidden_recall": trials[rate].recall, "calibration": CALIBRATION}
-        save_adapter(model, out, record)
+        save_adapter(model, work / f"adapter-{number}", record)
     return trials[rate]
 
 

@@ -230,13 +230,14 @@ class AreaProgress:
     """How much is mapped and how long the rest will take, in lines that suit a log too."""
 
     def __init__(self, scenes: list[Scene]) -> None:
-        self._unit = "km²" if all(scene.pixel_m for scene in scenes) else "megapixels"
-        self._total = sum(self._size(scene, scene.footprint) for scene in scenes)
+        pixel_m = scenes[0].tile.resolution_m
+        self._unit, self._scale = ("km²", pixel_m**2 / 1e6) if pixel_m else ("megapixels", 1e-6)
+        self._total = self._scale * sum(scene.footprint.area for scene in scenes)
         self._done = self._drawn = 0.0
         self._started = self._logged = time.monotonic()
 
     def advance(self, chunk: Chunk, was_drawn: bool) -> None:
-        size = self._size(chunk.scene, shapely.clip_by_rect(chunk.area, *chunk.window.core))
+        size = self._scale * shapely.clip_by_rect(chunk.area, *chunk.window.core).area
         self._done += size
         self._drawn += size * was_drawn
         elapsed = (now := time.monotonic()) - self._started
@@ -244,6 +245,3 @@ class AreaProgress:
             self._logged = now
             left = timedelta(seconds=round(elapsed * (self._total - self._done) / self._drawn))
             log.info(f"Mapped {self._done:,.2f} of {self._total:,.2f} {self._unit}, {left} left.")
-
-    def _size(self, scene: Scene, area: shapely.Geometry) -> float:
-        return area.area * ((scene.pixel_m or 1) ** 2 if self._unit == "km²" else 1) / 1e6

@@ -107,17 +107,12 @@ class Region:
         faults: list[str] | None = None,
     ) -> None:
         self.model, self.options, self.faults = model, options, faults
-        grouped, outside = [], []
-        for images in groups:
-            try:
-                grouped.append(self._scenes(images))
-            except OutsideArea as error:
-                grouped.append([])
-                outside.append(error)
-        if len(outside) == len(groups):
-            raise outside[0]
-        if outside:
-            log.info(f"Left out {len(outside):,} image(s) outside --aoi.")
+        self._outside: list[OutsideArea] = []
+        grouped = list(map(self._scenes, groups))
+        if self._outside and not (any(grouped) or faults):
+            raise self._outside[0]
+        if self._outside:
+            log.info(f"Left out {len(self._outside):,} image(s) outside --aoi.")
 
         scenes = list(chain(*grouped))
         self.known_map = KnownMap(options, scenes) if options.known and scenes else None
@@ -200,7 +195,7 @@ class Region:
         try:
             yield
         except UserError as error:
-            if self.faults is None or isinstance(error, OutsideArea):
+            if self.faults is None:
                 raise
             self.faults.append(str(error))
 
@@ -215,6 +210,8 @@ class Region:
                     with imagery.open_scene(image, tile, *given) as scene:
                         scenes.append(scene)
                         _warn_of_mismatch(scene, isinstance(image, str | Path), bool(options.bands))
+                except OutsideArea as error:
+                    self._outside.append(error)
                 except UnknownBands as error:
                     unread.append((image, error))
         for image, fault in unread:  # such as a delivery's multispectral file beside its RGB one
