@@ -1,5 +1,7 @@
 """Map the roads of images of any size, or only those that a map lacks.
 
+An overlay goes beside each road file. Without --out, only the captions of tiles are printed.
+
 Examples:
   navgpt-lite predict starter scene.tif --out roads.geojson
   navgpt-lite predict starter scene.tif --known map.osm.pbf --out new.osm --merged all.gpkg
@@ -21,16 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="starter, an adapter or merged folder, or a Hub id")
     add("images", nargs="+", metavar="IMAGE", help="files, folders, or a COG's or a service's URL")
-    add(
-        "--out",
-        metavar="PATH",
-        help="a road file, in the format of its suffix (such as .geojson, .gpkg, .osm, .graphml), "
-        "a picture, or a folder that gets STEM.geojson for each image; an overlay goes beside "
-        "each. Without it, only the captions of single tiles are printed",
-    )
+    add("--out", metavar="PATH", help="a road file, such as .gpkg or .osm, a picture, or a folder")
     add_map_arguments(parser)
     add("--merged", metavar="FILE", help="also write the known and the new roads as one network")
-    add_adapt_argument(parser)
+    add("--no-adapt", dest="adapt", action="store_false", help="only check the model on --known")
     add("--min-confidence", type=float, default=0, metavar="C", help="leave out less likely roads")
     add("--json", action="store_true", help="print one JSON object")
     add("--colour-by", default="", metavar="ATTRIBUTE", help="colour the overlay's roads by this")
@@ -51,11 +47,6 @@ def add_map_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bands", type=bands, metavar="R,G,B", help="band numbers from 1, or one for grey")
 
 
-def add_adapt_argument(parser: argparse.ArgumentParser) -> None:
-    meaning = "check the model on --known, but never adapt it"
-    parser.add_argument("--no-adapt", dest="adapt", action="store_false", help=meaning)
-
-
 def map_keywords(args: argparse.Namespace) -> dict[str, Any]:
     from navgpt_lite.mapping.region import MapKeywords
 
@@ -63,9 +54,8 @@ def map_keywords(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.mapping.batch import Batch, plan
+    from navgpt_lite.mapping.batch import Batch, open_workers, plan
     from navgpt_lite.mapping.region import MapOptions
-    from navgpt_lite.mapping.workers import open_workers
 
     # Mistakes in the arguments are reported before torch and the model load.
     if args.workers < 1:

@@ -111,10 +111,8 @@ class _ChunkDrawer:
     def __init__(self, chunk: Chunk, model: Predictor) -> None:
         self.chunk, self.model, self.tile_px = chunk, model, model.tile.size_px
         self.found, self.unseen = ChunkRoads(chunk.window.core), Lines()
-        skipped = self.found.faults if chunk.skips_faults else None
-        self.pixels, self.valid = chunk.scene.read(
-            *chunk.window.box[:2], *chunk.window.size, skipped
-        )
+        corner, skipped = chunk.window.box[:2], self.found.faults if chunk.skips_faults else None
+        self.pixels, self.valid = chunk.scene.read(*corner, *chunk.window.size, skipped)
 
     def joined(self, windows: list[Window], divisions: int) -> Roads:
         shown = [window for window in windows if self._cut(self.valid, window).any()]

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -14,6 +14,7 @@ from typing import Self, TypedDict, Unpack, cast
 import numpy as np
 import shapely
 
+import navgpt_lite
 from navgpt_lite.errors import UserError, naming_keywords, printable
 from navgpt_lite.imagery import scene as imagery
 from navgpt_lite.imagery.crs import LONLAT, parse_crs
@@ -23,7 +24,6 @@ from navgpt_lite.imagery.scene import ImageSource, OutsideArea, Scene
 from navgpt_lite.mapping.check import SceneLabels, find_offset, run_trial, sample_plots
 from navgpt_lite.mapping.mapper import Mapper, pixel_metres
 from navgpt_lite.mapping.road_map import MapCheck, RoadMap
-from navgpt_lite.mapping.workers import Workers, open_model
 from navgpt_lite.roads.types import Point, Predictor, Roads
 from navgpt_lite.terminal import log
 from navgpt_lite.vectors import formats
@@ -35,6 +35,8 @@ from navgpt_lite.vectors.tables import read_tables, rows_as_layer
 MARGIN_M = 50  # a road this far beyond a scene may show in it, if it is wide or the map is offset
 MIN_OFFSET_M = 5  # a smaller one does no harm, so new roads stay where the imagery has them
 WARNED_ENLARGEMENT = 3  # imagery this many times as coarse as the model's gets a warning
+
+Loader = Callable[[Path], Predictor]
 
 
 class MapKeywords(TypedDict, total=False):
@@ -82,7 +84,7 @@ def map_roads(
 ) -> RoadMap:
     """Map the roads of an image or, given `known` road files, those that they lack."""
     checked = MapOptions.of(**options)
-    model = open_model(model) if isinstance(model, str | Path) else model
+    model = navgpt_lite.load_model(model) if isinstance(model, str | Path) else model
     region = Region(model, [[image]], checked)
     check = region.check()
     (mapper,) = region.mappers
@@ -128,10 +130,10 @@ class Region:
     def mappers(self) -> list[Mapper]:
         return [mapper for group in self.groups for mapper in group]
 
-    def check(self, adapter: Path | None = None) -> MapCheck | None:
+    def check(self, adapter: Path | None = None, load: Loader | None = None) -> MapCheck | None:
         """Test the model on the known map, allow for the map's offset, and adapt if need be.
 
-        The mappers then draw with the result. `adapter` names a new adapter's folder.
+        The mappers then draw with the result. `adapter` names a new adapter, and `load` opens it.
         """
         given, notes = self.model, []
         if not (self.known_map and self.mappers) or given.recipe.task == "presence":
@@ -149,7 +151,7 @@ class Region:
         if self.options.min_confidence:
             notes.append("The check counts roads of any confidence, not only those that are kept.")
         check = MapCheck(trial.seen, trial.recall, offset_m, None, shift_m, notes)
-        return self._adapted(check, adapter) if trial.is_poor else check
+        return self._adapted(check, adapter, load) if trial.is_poor else check
 
     def _labels(self) -> list[SceneLabels]:
         return [SceneLabels(one.scene, one.known_lines.lines, []) for one in self.mappers]
@@ -163,7 +165,7 @@ class Region:
                     scene = scene.shifted(tuple(np.divide(shift_m, pixel_metres(scene))))
                 mappers[number] = self._mapper(scene)
 
-    def _adapted(self, check: MapCheck, adapter: Path | None) -> MapCheck:
+    def _adapted(self, check: MapCheck, adapter: Path | None, load: Loader | None) -> MapCheck:
         given, notes = self.model, check.notes
         if check.seen is not None:
             notes.append(f"The given model sees {check.seen:.0%} of the known roads.")
@@ -181,7 +183,7 @@ class Region:
         except UserError as reason:
             notes.append(f"It drew as it is, and may have missed many: {reason}")
             return check
-        self.remap(given.reopened(folder) if isinstance(given, Workers) else open_model(folder))
+        self.remap((load or navgpt_lite.load_model)(folder))
         notes.append(f"It was adapted to your map, and saved as the MODEL {folder}")
         return replace(check, recall=recall, adapted=folder)
 
@@ -258,15 +260,12 @@ class KnownMap:
         files = [path for path in paths if path not in self._tables]
         self._layers = formats.open_layers(files, options.layer, options.where)
         self._named = pair_by_name([Path(scene.name) for scene in scenes if not scene.crs], files)
-        self._is_alone = len(scenes) == 1
+        paired, self._is_alone = set(self._named.values()), len(scenes) == 1
+        self._shared = [layer for layer in self._layers if layer.path not in paired]
         self._indexes: dict[str | None, tuple[RoadIndex, RoadIndex]] = {}
+        self.files: list[RoadFile] = []  # what has been read so far
         self._unused = set(paths)
         self._missed: dict[Path, UserError] = {}  # the scenes that it does not reach
-
-    @property
-    def files(self) -> list[RoadFile]:
-        """What has been read for the scenes so far."""
-        return [roads.file for roads, _ in self._indexes.values()]
 
     def on(self, scene: Scene) -> Roads:
         """Return the roads on and around a scene, whole, in its pixels."""
@@ -311,15 +310,16 @@ class KnownMap:
             for path, rows in self._tables.items()
             if name in rows
         ]
-        shared = [layer for layer in self._layers if layer.path not in self._named.values()]
-        if not (own or (shared and (scene.crs or self._is_alone))):
+        if not (own or (self._shared and (scene.crs or self._is_alone))):
             raise UserError(
                 f"no known roads in {listed(self._paths)} are named after {scene.name}. Name them "
                 "alike, as 12.jpg and 12.geojson. A file with no roads says that none is known."
             )
         if (key := scene.name if own else None) not in self._indexes:
-            file = formats.read_layers(own or shared, self._near, assumed=scene.crs and self._crs)
+            assumed = scene.crs and self._crs
+            file = formats.read_layers(own or self._shared, self._near, assumed=assumed)
             if not file.roads and (where := file.layers[0].where):
                 raise UserError(f"no road of {file.path} passes --where {where!r}. Check it.")
+            self.files.append(file)
             self._indexes[key] = RoadIndex(file), RoadIndex(replace(file, roads=[*file.other_ways]))
         return self._indexes[key]

@@ -136,12 +136,9 @@ class MapCheck:
     notes: list[str] = field(default_factory=list)  # what was done, and why
 
     def as_dict(self) -> dict[str, Any]:
-        shares = {"seen": self.seen, "recall": self.recall}
-        return {name: share and round(share, 3) for name, share in shares.items()} | {
-            "offset_m": self.offset_m,
-            "adapted": self.adapted and str(self.adapted),
-            "verdict": str(self),
-        }
+        seen, recall = (share and round(share, 3) for share in (self.seen, self.recall))
+        figures = {"seen": seen, "recall": recall, "offset_m": self.offset_m}
+        return figures | {"adapted": self.adapted and str(self.adapted), "verdict": str(self)}
 
     def __str__(self) -> str:
         """Return the verdict."""

@@ -8,8 +8,9 @@ import importlib.util
 import secrets
 from pathlib import Path
 
+import navgpt_lite
 from navgpt_lite.errors import UserError, printable
-from navgpt_lite.predict import add_adapt_argument, add_map_arguments, map_keywords
+from navgpt_lite.predict import add_map_arguments, map_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="FILE", help="the accepted roads, in any format of predict")
     add("--merged", metavar="FILE", help="also write them and the known roads as one network")
     add_map_arguments(parser)
-    add_adapt_argument(parser)
+    add("--no-adapt", dest="adapt", action="store_false", help="only check the model on --known")
     add("--port", type=int, default=0, metavar="N", help="default: any that is free")
 
 
@@ -27,7 +28,6 @@ def run(args: argparse.Namespace) -> None:
     if not importlib.util.find_spec("nicegui"):
         raise UserError("review needs NiceGUI. In the clone, run: pip install '.[review]'")
 
-    from navgpt_lite.mapping import workers
     from navgpt_lite.mapping.region import MapOptions
     from navgpt_lite.review.review import Review
     from navgpt_lite.review.server import listen, serve
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     options = MapOptions.of(**map_keywords(args))
     out, merged = (path and Path(path).expanduser() for path in (args.out, args.merged))
     with listen(args.port) as socket, Review(args.images, out, merged, options) as review:
-        review.propose(workers.open_model(args.model))
+        review.propose(navgpt_lite.load_model(args.model))
         port, token = socket.getsockname()[1], secrets.token_hex(16)
         print(f"Open http://127.0.0.1:{port}/{token}/ to review. Ctrl-C stops.", flush=True)
         serve(review, socket, token)

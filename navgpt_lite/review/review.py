@@ -15,11 +15,11 @@ from pathlib import Path
 import shapely
 from filelock import FileLock, Timeout
 
+import navgpt_lite
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
 from navgpt_lite.imagery.pairing import find_images, is_url
 from navgpt_lite.imagery.scene import Scene
-from navgpt_lite.mapping import workers
 from navgpt_lite.mapping.batch import REVIEW_SUFFIX, Job, check_names
 from navgpt_lite.mapping.check import SceneLabels
 from navgpt_lite.mapping.mapper import Mapper
@@ -87,7 +87,7 @@ class Review(ExitStack):
         if self.store.rows:
             adapter, self.status = self.store.get(model.fingerprint, (None, ""))
             if adapter and (self.folder / adapter).exists():
-                model = workers.open_model(self.folder / adapter)
+                model = navgpt_lite.load_model(self.folder / adapter)
             region.remap(model, tuple(self.store.get("shift_m", (0, 0))))
         else:
             for path in self._job.outputs:  # so that an unfit format is refused before any work
@@ -170,7 +170,7 @@ class Review(ExitStack):
             area = None if one.known.lines else one.finished_area()
             labels.append(SceneLabels(one.scene, lines, rejected, area))
         folder, recall = adapt(model, labels, name, partial(report, "Learning"))
-        self._region.remap(workers.open_model(folder))
+        self._region.remap(navgpt_lite.load_model(folder))
         drawn = {}
         for mapper in self._region.mappers:
             task = f"Proposing on {Path(mapper.scene.name).name}"

@@ -244,10 +244,10 @@ class TestAdapting:
 def test_a_cluster_is_sent_the_files_of_a_new_model(tmp_path, monkeypatch):
     from painted import Diarist
 
-    from navgpt_lite.mapping.workers import open_workers
+    from navgpt_lite.mapping.batch import open_workers
 
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("navgpt_lite.mapping.workers.open_model", Diarist)
+    monkeypatch.setattr("navgpt_lite.mapping.batch.load_in_worker", Diarist)
     for name in "given", "adapted":
         (tmp_path / name).mkdir()
         (tmp_path / name / "weights").write_text(name)
@@ -255,5 +255,5 @@ def test_a_cluster_is_sent_the_files_of_a_new_model(tmp_path, monkeypatch):
         distributed.LocalCluster(n_workers=1, host="127.0.0.1", dashboard_address=None) as cluster,
         open_workers(str(tmp_path / "given"), 1, cluster.scheduler_address) as workers,
     ):
-        assert workers.reopened(tmp_path / "adapted").fingerprint == "adapted"
+        assert workers.load(tmp_path / "adapted").fingerprint == "adapted"
     assert not (tmp_path / "adapted" / "loads").exists()

@@ -20,9 +20,9 @@ SIDE = 500
 TOWN = split_at_junctions([road + road[:, ::-1] * (0.05, -0.05) for road in street_grid(SIDE, 110)])
 PIXELS = paint(TOWN, SIDE, SIDE)
 IN_SMALL_CHUNKS = """
-import sys, painted, navgpt_lite.cli, navgpt_lite.mapping.workers, navgpt_lite.roads.types
+import sys, painted, navgpt_lite.cli, navgpt_lite.mapping.batch, navgpt_lite.roads.types
 navgpt_lite.roads.types.BATCH_TILES = 4
-navgpt_lite.mapping.workers.open_model = painted.Diarist
+navgpt_lite.mapping.batch.load_in_worker = painted.Diarist
 navgpt_lite.cli.main(sys.argv[1:])
 """
 

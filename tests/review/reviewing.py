@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from painted import Tracer, lines, paint
 
-from navgpt_lite.mapping import workers
+import navgpt_lite
 from navgpt_lite.mapping.region import MapOptions
 from navgpt_lite.review.review import Review
 from navgpt_lite.roads.types import LabelSpec, Prediction, Road
@@ -28,12 +28,12 @@ MAIN, NORTH, SOUTH, LANE, MISSED = lines(
 PIXELS = paint([MAIN, NORTH, SOUTH, LANE, MISSED], SIDE, SIDE)
 SERVER = """
 import navgpt_lite.review.review as review
-import os, sys, reviewing, navgpt_lite.cli, navgpt_lite.mapping.workers as workers
+import os, sys, reviewing, navgpt_lite.cli
 def write_roads(*args, write=review.write_roads, **options):
     assert not os.path.exists("broken"), "the driver broke"
     write(*args, **options)
 review.write_roads = write_roads
-workers.open_model = lambda name: getattr(reviewing, name)()
+navgpt_lite.load_model = lambda name: getattr(reviewing, name)()
 sys.exit(navgpt_lite.cli.main(sys.argv[1:]))
 """
 
@@ -68,7 +68,7 @@ class Pupil(Forgetful):
 
     def __init__(self):
         super().__init__()
-        workers.open_model = lambda folder: Tracer(max_strides=9)
+        navgpt_lite.load_model = lambda folder: Tracer(max_strides=9)
         sys.modules["navgpt_lite.mapping.adaptation"] = self  # which saves importing torch
 
     def adapt(self, model, labels, output, on_step):
