@@ -27,8 +27,8 @@ _MODULES = {
     "map_roads": "mapping.region",
     "train_model": "training.run",
 }
-__all__ = ["UserError"]
-__all__ += list(_MODULES)
+__all__ = ["UserError", *_MODULES]
+__dir__ = __all__.copy  # so that a notebook completes the names
 
 if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a misspelt name
 
@@ -36,7 +36,3 @@ if not TYPE_CHECKING:  # hidden from type checkers, so that they still catch a m
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__

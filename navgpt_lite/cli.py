@@ -37,11 +37,8 @@ def main(argv: list[str] | None = None) -> int:
 def run_command(name: str, argv: list[str] | None = None) -> int:
     """Run one command and return its exit status."""
     command = importlib.import_module(f"navgpt_lite.{name}")
-    parser = argparse.ArgumentParser(
-        prog=f"navgpt-lite {name}",
-        description=command.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argparse.ArgumentParser(f"navgpt-lite {name}", description=command.__doc__)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     command.add_arguments(parser)
     # argparse takes a list of numbers that starts with a minus, as in --aoi, for a flag.
     given = sys.argv[1:] if argv is None else argv

@@ -84,14 +84,12 @@ def plan(paths: list[str], out: str | None, merged: str | None, known: list[Path
         return [Job([image]) for image in images]
     target, whole = Path(given).expanduser(), Path(merged).expanduser() if merged else None
     stems = [Path(image_name(image)).stem for image in images]
-    if out and (target.is_dir() or not target.suffix or out.endswith(os.sep)):
-        jobs = [
-            Job([image], target / f"{stem}.geojson", whole, target / (stem + OVERLAY_SUFFIX))
-            for image, stem in zip(images, stems, strict=True)
-        ]
-    elif format_of(target).many_images and len(images) > 1:
-        overlays = [target.with_name(stem + OVERLAY_SUFFIX) for stem in stems]
-        jobs = [Job([one], target, whole, path) for one, path in zip(images, overlays, strict=True)]
+    is_folder = out and (target.is_dir() or not target.suffix or out.endswith(os.sep))
+    if is_folder or (format_of(target).many_images and len(images) > 1):
+        jobs, folder = [], target if is_folder else target.parent
+        for image, stem in zip(images, stems, strict=True):
+            roads = folder / f"{stem}.geojson" if is_folder else target
+            jobs.append(Job([image], roads, whole, folder / (stem + OVERLAY_SUFFIX)))
     elif format_of(target).is_picture:
         jobs = [Job(images, None, whole, target)]
     else:
@@ -314,11 +312,8 @@ class Batch:
             for chunk in (mapper.chunk(window) for mapper in mappers for window in mapper.windows):
                 path = cache and cache / f"{chunk.key(self._workers.fingerprint)}.json"
                 draw = replace(chunk, skips_faults=is_mosaic).draw
-                cached = path and ChunkRoads.load(path)
-                yield (
-                    chunk,
-                    cached or self._workers.start(draw, partial(ChunkRoads.save, path=path)),
-                )
+                cached, save = path and ChunkRoads.load(path), partial(ChunkRoads.save, path=path)
+                yield chunk, cached or self._workers.start(draw, save)
 
     def _drawn(self, mapper: Mapper) -> Iterator[ChunkRoads]:
         """Yield a scene's chunks, having passed over any that a failed scene left."""

@@ -44,11 +44,7 @@ class SceneLabels(NamedTuple):
     scene: Scene
     lines: Lines
     rejected: Lines  # proposals that a person has found wrong
-    area: shapely.Geometry | None = None  # where the lines tell of the roads; None: everywhere
-
-    @property
-    def mapped(self) -> shapely.Geometry:
-        return self.scene.footprint if self.area is None else self.area
+    area: shapely.Geometry  # where the lines tell of the roads
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,21 +166,21 @@ def _boxes(labels: SceneLabels, with_roads: bool) -> list[list[int]]:
     size, max_px = np.array([scene.width, scene.height]), PLOT_TILES * scene.tile.size_px
     counts = np.ceil(size / max_px).astype(int)
     points = to_pieces(labels.lines, max_px / 4)[0].mean(axis=1)
-    points = points[shapely.intersects_xy(labels.mapped, points)]
+    points = points[shapely.intersects_xy(labels.area, points)]
     cells = np.argwhere(
         (np.histogramdd(points, counts, [(0, n) for n in size])[0] > 0) == with_roads
     )
     if not with_roads:
-        cells = cells[shapely.intersects_xy(labels.mapped, (cells + 0.5) * size / counts)]
+        cells = cells[shapely.intersects_xy(labels.area, (cells + 0.5) * size / counts)]
     return (np.hstack([cells, cells + 1]) * np.tile(size / counts, 2)).astype(int).tolist()
 
 
 def _read_plot(labels: SceneLabels, box: list[int], hidden_share: float) -> Plot:
     left, top, right, bottom = box
     pixels, valid = labels.scene.read(left, top, right - left, bottom - top, skipped=[])
-    if not labels.mapped.contains(shapely.box(left, top, right, bottom)):
+    if not labels.area.contains(shapely.box(left, top, right, bottom)):
         rows, columns = np.ogrid[top:bottom, left:right]
-        valid = valid & shapely.intersects_xy(labels.mapped, columns, rows)
+        valid = valid & shapely.intersects_xy(labels.area, columns, rows)
     lines, rejected = (
         [line - box[:2] for line in split_at_junctions(on_valid_ground(own, valid, (left, top)))]
         for own in (labels.lines, labels.rejected)

@@ -89,8 +89,7 @@ def map_roads(
     check = region.check()
     (mapper,) = region.mappers
     with mapper.scene:
-        found = mapper.roads()
-    return replace(found, files=region.known_files, check=check)
+        return replace(mapper.roads(), files=region.known_files, check=check)
 
 
 class Region:
@@ -154,7 +153,8 @@ class Region:
         return self._adapted(check, adapter, load) if trial.is_poor else check
 
     def _labels(self) -> list[SceneLabels]:
-        return [SceneLabels(one.scene, one.known_lines.lines, []) for one in self.mappers]
+        known = ((one.scene, one.known_lines.lines) for one in self.mappers)
+        return [SceneLabels(scene, lines, [], scene.footprint) for scene, lines in known]
 
     def remap(self, model: Predictor, shift_m: Point | None = None) -> None:
         """Draw with another model from now on, or for a map that lies `shift_m` off."""

@@ -167,7 +167,7 @@ class Review(ExitStack):
         labels, name = [], self.out.with_name(ADAPTER)
         for one in self.districts:  # with no known map, only finished ground tells of its roads
             lines, rejected = lines_of(one.labels()), lines_of(one.having("rejected"))
-            area = None if one.known.lines else one.finished_area()
+            area = one.scene.footprint if one.known.lines else one.finished_area()
             labels.append(SceneLabels(one.scene, lines, rejected, area))
         folder, recall = adapt(model, labels, name, partial(report, "Learning"))
         self._region.remap(navgpt_lite.load_model(folder))

@@ -111,7 +111,7 @@ def test_plots_show_no_imagery_beyond_the_area_whose_roads_were_read(tmp_path):
     )
     shares = [
         np.mean(plot.image.getchannel("A")) / 255
-        for plot in sample_plots([SceneLabels(scene, TOWN, [])])
+        for plot in sample_plots([SceneLabels(scene, TOWN, [], scene.footprint)])
     ]
     assert shares and max(shares) < 0.6
 
@@ -140,7 +140,7 @@ def test_a_map_that_is_too_small_gives_no_figure(predict):
 
 def test_the_check_draws_no_more_in_a_larger_region():
     scene = open_scene(PIXELS, tracer().tile)
-    plots = sample_plots([SceneLabels(scene, KNOWN, [])] * 500)
+    plots = sample_plots([SceneLabels(scene, KNOWN, [], scene.footprint)] * 500)
     hidden, shown = (sum(len(getattr(p, side)) for p in plots) for side in ("hidden", "shown"))
     assert len(plots) == 12 and hidden / (hidden + shown) == pytest.approx(1 / 3, abs=0.02)
 
@@ -223,6 +223,24 @@ class TestAdapting:
             assert self.run(capsys, blind) == 130
         assert self.run(capsys, blind)["adapted"] and "Resuming from step 2" in self.errors
         assert all(weight.equal(whole[name]) for name, weight in saved_weights(folder).items())
+
+    def test_a_finished_round_is_not_trained_again_and_the_adapter_names_its_parent(
+        self, blind, capsys, monkeypatch
+    ):
+        def die(given, plots, work, number, on_step, train=adaptation._train):
+            if number:
+                raise KeyboardInterrupt
+            return train(given, plots, work, number, on_step)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(adaptation, "_train", die)
+            assert self.run(capsys, blind) == 130
+        first_round = next(Path("cache").rglob("adapter-0/head.safetensors")).read_bytes()
+        monkeypatch.setattr(adaptation, "ROUNDS", adaptation.ROUNDS[:1])
+        monkeypatch.setattr(adaptation, "_train", None)
+        folder = Path(self.run(capsys, blind)["adapted"])
+        assert (folder / "head.safetensors").read_bytes() == first_round
+        assert load_model(folder).recipe.start_from == Path(blind).name
 
     def test_the_given_model_draws_if_the_adapted_one_is_no_better(
         self, blind, capsys, monkeypatch

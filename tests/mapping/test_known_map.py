@@ -172,3 +172,5 @@ def test_a_mosaic_uses_every_images_known_file_and_an_area_may_miss_some_images(
     area = ",".join(map(str, in_lonlat(np.array([(20, 150), (150, 50)])).ravel()))
     assert predict("im", "--aoi", area, "--out", "maps/")[0] == 0
     assert [path.name for path in Path("maps").glob("*.geojson")] == ["0.geojson"]
+    status, _, err = predict("im", "--aoi", "10,10,11,11", "--out", "maps/")
+    assert status == 1 and "--aoi does not touch" in err

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image
 from predicting import ground_lines_in, in_lonlat, predictor, write_geotiff
 
 from navgpt_lite.cli import main
+from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.roads.geometry import degrees, split_at_junctions
 from navgpt_lite.roads.types import WindowGrid
 from navgpt_lite.vectors.tables import read_pixel_csv
@@ -119,6 +121,18 @@ def test_two_workers_load_the_model_once_each_and_draw_the_same_map(predict):
     assert len(noted("loads")) == len(set(noted("loads"))) and str(os.getpid()) not in noted(
         "loads"
     )
+
+
+def test_workers_are_drawing_before_the_overlays_imagery_is_read(predict, monkeypatch):
+    def read_reduced(scene, *args, read=Scene.read_reduced):
+        deadline = time.monotonic() + 60
+        while len(noted("draws")) < predict.chunks:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        return read(scene, *args)
+
+    monkeypatch.setattr(Scene, "read_reduced", read_reduced)
+    assert predict("town.tif", "--out", "roads.geojson", "--workers", "2")[0] == 0
 
 
 def test_a_killed_worker_is_explained_and_the_same_command_resumes(predict):
