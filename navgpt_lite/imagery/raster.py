@@ -175,6 +175,8 @@ class ArraySource(Source):
                 alphas = [4] if image.has_transparency_data else []
                 image = image.convert("RGBA" if alphas else "RGB")
         array = np.atleast_3d(np.asarray(image))
+        if array.dtype.kind not in "buif":
+            raise UserError(f"an image is one path, URL, PIL image or array, not {image!r:.80}.")
         if array.ndim != 3 or not 0 < array.shape[2] <= min(array.shape[:2]):
             raise UserError(f"an image array is (height, width[, bands]), not {array.shape}.")
         height, width, count = array.shape
@@ -203,8 +205,6 @@ class RasterFile(Source):
             raise UserError(f"there is no image file at {path}. Check the path.")
         check_name(path)
         with gdal_reading(path), rasterio.open(self.location) as raster:
-            if not raster.count:
-                raise UserError(f"{path} holds no single image. Export one as a GeoTIFF.")
             self.version = _version_of(file for file in map(Path, raster.files) if file.exists())
             self._describe(raster, bands)
             # Georeferencing describes the pixels as they are stored.
@@ -219,6 +219,8 @@ class RasterFile(Source):
                 self.grid = Grid(self.transform, on_earth(crs))
 
     def _describe(self, raster: DatasetReader, bands: BandChoice) -> None:
+        if not raster.count or "complex" in raster.dtypes[0]:
+            raise UserError(f"{self.name} holds no single optical image. Export one as a GeoTIFF.")
         self.grid, self.size = _grid_of(raster, self.name), (raster.width, raster.height)
         rgb, alphas = _declared_bands(raster.colorinterp, raster.descriptions)
         self.bands = bands.of(self.name, raster.count, rgb, alphas)

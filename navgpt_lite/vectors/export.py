@@ -193,6 +193,8 @@ class Export:
         flat = points[:, :2]
         if self.crs and crs != self.crs:
             flat = self._rounded(reproject(flat, crs, self.crs))
+            if not np.isfinite(flat).all():
+                raise RuntimeError("some features lie beyond the reach of the first file's CRS")
         if self.in_degrees:
             flat = np.where(abs(flat) > 180, self._rounded(unwrap(flat, LONLAT, 0)), flat)
         return np.hstack([flat, points[:, 2:]])

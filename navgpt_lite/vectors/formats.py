@@ -124,7 +124,7 @@ def write_roads(
         export = Export(parts, crs, merged, files, reviewed, is_ranked)
         try:
             form.write(draft, export)
-        except (RuntimeError, pa.ArrowException) as error:  # as GDAL's and osmium's errors are
+        except (RuntimeError, UnicodeError, pa.ArrowException) as error:  # GDAL's are the first
             raise UserError(
                 f"{path} could not be written ({error}). If {draft.parents[2]} is full, free some "
                 "space. Otherwise try .geojson."
@@ -212,7 +212,7 @@ def open_layers(
                 f"{path} has {len(own)} layers of lines. Choose one or more with --layer: "
                 f"{', '.join(f'{one.name} ({one.kind})' for one in all_layers)}."
             )
-        own[0].other_layers = len(all_layers) - len(own)
+        own[0].losses[f"other layer(s) of {path.name}"] = len(all_layers) - len(own)
         chosen += own
     return chosen
 
@@ -280,8 +280,8 @@ def read_layers(
         lines = transformed(lines, partial(unwrap, crs=LONLAT, x=180))
     found = [replace(road, line=line, crs=crs) for road, line in zip(found, lines, strict=True)]
     coverage = coverage_of(to_shapely(lines))
-    if len(opened) == 1 and not straddles and (bounds := getattr(first, "bounds", None)):
-        coverage &= shapely.box(*bounds)  # ways run on beyond an extract's bounds
+    if len(opened) == 1 and not straddles and first.area:
+        coverage &= first.area  # ways run on beyond an extract's bounds
     uses = {ROADS: [], **map_reduce(found, use_of or (lambda road: USES[road.kind]))}
     _report(opened, uses, is_known=not use_of)
     roads, overpasses = layers.node_files(uses[ROADS], crs.is_geographic if crs else in_degrees)
@@ -295,13 +295,19 @@ def _read_in(
     """Return a layer's lines in the CRS of the `first` layer."""
     with _reading(layer.path):
         features = list(layer.features(near)) or list(islice(layer.features(), SAMPLE_FEATURES))
-    roads = list(layers.to_roads(layer, features, layer.failing(features)))
+        roads = list(layers.to_roads(layer, features, layer.failing(features)))
     if cut := sum(isinstance(x, osm.Way) and x.part_ids != [x.node_ids] for x in features):
         log.info(f"{layer.path} lacks nodes of {cut:,} way(s), which are cut there.")
     layer.settle_crs(lines_of(roads), assumed)
     if first.crs and layer.crs:
         convert = partial(reproject, source=layer.crs, target=first.crs)
-        return list(map(FeatureRoad.along, roads, transformed(lines_of(roads), convert)))
+        lines = transformed(lines_of(roads), convert)
+        if layer.crs != first.crs and not all(np.isfinite(line).all() for line in lines):
+            raise UserError(
+                f"{layer.path} has roads beyond the reach of {first.path}'s CRS. Check that x or "
+                "longitude comes first, or name that file first."
+            )
+        return list(map(FeatureRoad.along, roads, lines))
     if not all(one.plain_geojson or not one.crs for one in (first, layer)):
         raise layers.no_crs(layer.path if first.crs else first.path)
     return roads

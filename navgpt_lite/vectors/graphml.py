@@ -116,7 +116,8 @@ class _Graph:
         """Yield the nodes of the edges that have been yielded."""
         for (x, y), degree in self._degrees.items():
             own = self._named.get((x, y), ("", {}))[1]
-            streets = max(degree, int(own.get("street_count", 0)))  # some may lie beyond the graph
+            stated = str(own.get("street_count")).removesuffix(".0")  # some may be beyond the graph
+            streets = max(degree, int(stated) if stated.isdecimal() else 0)
             yield self._ids[x, y], own | {"x": x, "y": y, "street_count": streets}
 
     def _known(self, road: FeatureRoad) -> _Road:

@@ -77,7 +77,8 @@ class VectorLayer:
     crs: CRS | None = None
     held: Sequence[Feature] = ()
     columns: Mapping[str, pa.DataType | None] = field(default_factory=dict)  # and declared types
-    other_layers: int = 0  # how many of its file were not chosen
+    losses: dict[str, int] = field(default_factory=dict)  # what `features` leave out of its file
+    area: shapely.Geometry | None = None  # that it was extracted for, if it says
     id_column: str | None = None  # a database's primary key
     generator: str = ""  # what wrote it, if it says
     where: str | None = None  # a filter in GDAL's SQL
@@ -95,7 +96,7 @@ class VectorLayer:
 
     def unread(self) -> dict[str, int]:
         """Count what its file holds besides `features`."""
-        return {f"other layer(s) of {self.path.name}": self.other_layers}
+        return self.losses
 
     def settle_crs(self, lines: Lines, assumed: CRS | None) -> None:
         """Take the `assumed` CRS if it has none, or is GeoJSON whose numbers cannot be degrees."""

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import count, groupby, pairwise, zip_longest
+from itertools import count, groupby, pairwise, takewhile, zip_longest
 from pathlib import Path
 from typing import Any, cast
 from xml.etree.ElementTree import Element, iterparse, tostring
@@ -31,6 +31,8 @@ from navgpt_lite.vectors.schemas import HIGHWAYS, SURFACES, UNCLASSIFIED, WAYS
 
 OPENERS: Mapping[str, Any] = {".osm": open, ".bz2": bz2.open, ".gz": gzip.open}  # of XML
 KINDS = ("bounds", "node", "way", "relation")
+SIDES = ("minlon", "minlat", "maxlon", "maxlat")
+OVERPASS_FAULT, REMARK_BYTES = re.compile(rb'remark(?:>|":\s*")\s*(runtime error[\w: ]*)'), 1000
 EDIT = re.compile(rb"<(node|way|relation)(?=[^>]*\sid=.(-?\d+))(?:(?=[^>]*\saction=.(\w+)))?")
 SURFACE_NAMES = {"paved": "surface", "paved_confidence": "surface_confidence"}
 MAPPED_TAGS = ("highway", "surface", "lanes", "tracktype", "service", "width", "maxspeed")
@@ -64,7 +66,15 @@ class OsmLayer(VectorLayer):
         header = osmium.FileProcessor(self._file()).header
         box, self.generator = header.box(), header.get("generator")
         low, high = box.bottom_left, box.top_right
-        self.bounds = (low.lon, low.lat, high.lon, high.lat) if box.valid() else None
+        boxes = [(low.lon, low.lat, high.lon, high.lat)] if box.valid() else []
+        if boxes and self._suffix in OPENERS:  # JOSM lists each download; osmium tells the first
+            head = takewhile(lambda one: one.tag not in KINDS[1:], self.elements(Path(), None))
+            boxes = [[float(one.attrib[n]) for n in SIDES] for one in head if one.tag == "bounds"]
+        self.area = shapely.union_all([shapely.box(*box) for box in boxes])
+        with path.open("rb") as file:  # Overpass sends what it has, and then says what stopped it
+            file.seek(max(0, path.stat().st_size - REMARK_BYTES))
+            if fault := OVERPASS_FAULT.search(file.read()):
+                raise EOFError(f"Overpass reports a {fault[1].decode()}")
 
     def open(self) -> None:
         words = re.findall(r"\w+(?::\w+)*", re.sub(r"'[^']*'", "", self.where or ""))

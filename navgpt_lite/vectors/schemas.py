@@ -155,7 +155,7 @@ def describe(values: Mapping[str, Value], has_highways: bool) -> Iterator[Stretc
     fitting = (one for one in SCHEMAS if re.fullmatch(one.pattern, str(own.get(one.column, ""))))
     schema = next(fitting, None)
     cuts = {at for name in OVERTURE_RULES for _, span in _rules(own, name) for at in span}
-    for start, stop in pairwise(sorted({0, 1} | cuts)):
+    for start, stop in pairwise([0, *sorted(at for at in cuts if 0 < at < 1), 1]):
         found = schema.tags(own, (start + stop) / 2) if schema else {}
         stated = {name: value for name, value in (own | (found or {})).items() if value is not None}
         kind = "other" if found is None else _kind(stated, has_highways)

@@ -55,12 +55,14 @@ def open_json(path: Path) -> list[VectorLayer]:
     content = path.read_bytes()
     text = content.decode(json.detect_encoding(content), "replace")
     document: Any = {}
+    if path.suffix.lower() == ".geojsonl":  # GDAL would skip a damaged line in silence
+        records = text.split("\x1e" if "\x1e" in text else "\n")
+        items = [json.loads(record) for record in records if record.strip()]
+        document = {"type": "FeatureCollection", "features": items}
     with suppress(json.JSONDecodeError):
-        if path.suffix.lower() == ".geojsonl":
-            items = [json.loads(line.strip("\x1e")) for line in text.split("\n") if line.strip()]
-            document = {"type": "FeatureCollection", "features": items}
-        elif "elements" in (document := json.loads(text)):
-            return [OsmLayer(path, overpass_xml(document["elements"]))]
+        document = document or json.loads(text)
+    if "elements" in document:
+        return [OsmLayer(path, overpass_xml(document["elements"]))]
     if "type" not in document or document["type"] == "Topology":
         return open_gdal(path)  # ESRI's JSON, TopoJSON, or JSON with comments
     name = ((document.get("crs") or {}).get("properties") or {}).get("name") or "CRS84"
@@ -175,8 +177,14 @@ class GdalLayer(VectorLayer):
             for batch in batches:
                 wkb = batch[meta["geometry_name"] or "wkb_geometry"].to_pylist()
                 rows = batch.select(columns.tolist()).to_pylist() or repeat({})
-                shapes = shapely.from_wkb(wkb, on_invalid="ignore")
-                yield from map(Feature, shapes, rows, batch[0].to_pylist())
+                keys = batch[0].to_pylist()
+                try:
+                    shapes = shapely.from_wkb(wkb, on_invalid="ignore")
+                except NotImplementedError:  # arcs, which pyogrio's other reader turns into lines
+                    wkb = pyogrio.raw.read(*self._source, fids=keys, columns=[], **self._options)[2]
+                    shapes = shapely.from_wkb(wkb, on_invalid="ignore")
+                    self.losses["layer's arcs, so they are lines"] = 1
+                yield from map(Feature, shapes, rows, keys)
 
     def _passing(self, rows: Mapping[int, dict[str, Any]]) -> Collection[int]:
         with self._stream(where=self.where, read_geometry=False) as (_, batches):
@@ -295,7 +303,9 @@ class _Table:
 
     def _rows(self) -> Iterator[tuple[dict[str, Any], shapely.Geometry | None]]:
         for row, declared in self._export.rows():
-            if shapely.get_type_id(row.geometry) not in SHAPES.get(self._suffix, range(-1, 8)):
+            if shapely.get_type_id(row.geometry or None) not in SHAPES.get(
+                self._suffix, range(-1, 8)
+            ):
                 self._export.lost["feature(s) with another kind of geometry, or none"] += 1
                 continue
             if row.geometry:

@@ -189,3 +189,11 @@ def test_provenance_tells_the_same_place_from_its_neighbour(tmp_path):
     assert overlaps(saved, open_scene(draw_scene(), TileSpec()).provenance + at(0))
     assert overlaps(at(0), at(100)) and not overlaps(at(0) + saved, at(256) + other)
     assert not overlaps([], at(0))
+
+
+def test_what_is_no_picture_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"radar\.tif holds no single optical image"):
+        read(write_raster(tmp_path / "radar.tif", draw_scene().astype(np.complex64)))
+    for image in None, ["a.tif", "b.tif"]:
+        with pytest.raises(UserError, match="an image is one path"):
+            read(image)

@@ -300,3 +300,31 @@ def test_new_roads_say_what_area_was_mapped(suffix):
     area = read_roads(save_roads(Path(f"new{suffix}"), [SIDE])).mapped_area
     assert area.equals(Plane().outline(LONLAT))
     assert read_roads(collection(feature({}))).mapped_area is None
+
+
+def test_a_feature_beyond_the_maps_crs_is_not_written_as_infinity():
+    typed_map()
+    shapes = shapely.to_wkb(shapely.linestrings([STREET, [(105, 0), (105.001, 0)]]))
+    pyogrio.raw.write("world.gpkg", shapes, [], [], geometry_type="LineString", crs="EPSG:4326")
+    with pytest.raises(UserError, match=r"beyond the reach .*try \.geojson"):
+        write("all.gpkg", "map.gpkg", "world.gpkg")
+
+
+def test_an_empty_line_does_not_spoil_a_flatgeobuf(caplog):
+    write("all.fgb", collection(feature({}), feature({}, coordinates=[])))
+    assert len(read_roads("all.fgb").roads) == 2 and "cannot hold 1 feature(s)" in caplog.text
+
+
+def test_text_that_is_not_unicode_is_refused_with_a_way_out():
+    with pytest.raises(UserError, match=r"try \.geojson"):
+        write("all.parquet", collection(feature({"name": "\ud800"})))
+
+
+def test_a_graphs_street_counts_may_have_been_through_pandas():
+    graph = nx.MultiDiGraph([(1, 2)], crs="epsg:4326")
+    graph.add_node(1, x=15.0, y=47.0, street_count="3.0")
+    graph.add_node(2, x=15.004, y=47.0, street_count="nan")
+    nx.write_graphml(graph, "map.graphml")
+    write("all.graphml", "map.graphml")
+    counts = nx.read_graphml("all.graphml").nodes(data="street_count")
+    assert (counts["1"], counts["2"]) == ("3", "1")

@@ -1,5 +1,6 @@
 import bz2
 import json
+import struct
 import zipfile
 
 import geopandas
@@ -349,3 +350,62 @@ def test_noding_only_adds_junctions_whatever_the_geometry(tmp_path, seed):
         assert shapely.LineString(after).length == pytest.approx(shapely.LineString(before).length)
         assert {*map(tuple, before)} <= {*map(tuple, after)}
     assert score_roads(real, file.lines).f1 == pytest.approx(1 if real else 0)
+
+
+def test_arcs_are_read_as_lines(tmp_path, caplog):
+    arc = struct.pack("<BII6d", 1, 8, 3, 15, 47.001, 15.001, 47.002, 15.002, 47.001)
+    shapes, path = np.array([STREETS[0].wkb, arc], object), tmp_path / "r.gpkg"
+    pyogrio.raw.write(path, shapes, [np.arange(2)], ["n"], geometry_type="Unknown", crs="EPSG:4326")
+    straight, curved = (file := read_known(path)).roads
+    assert (straight.attributes["n"], curved.attributes["n"]) == (0, 1) and len(curved.line) > 9
+    assert np.allclose(np.hypot(*(curved.line - (15.001, 47.001)).T), 0.001)
+    save_roads(tmp_path / "all.gpkg", [], known=file.roads, merged=True, files=[file])
+    assert "arcs, so they are lines" in caplog.text
+
+
+def test_each_of_josms_downloads_is_labelled_ground(tmp_path):
+    path, box = osm(tmp_path / "a.osm"), '<bounds minlon="{}" minlat="46" maxlon="{}" maxlat="48"/>'
+    boxes = box.format(15, 15.001) + box.format(15.002, 15.0025)
+    path.write_text(path.read_text().replace("<node", boxes + "<node", 1))
+    spans = sorted(part.bounds[::2] for part in read_roads(path).coverage.geoms)
+    assert spans == [(15, 15.001), (15.002, 15.0025)]
+
+
+def test_an_answer_that_overpass_broke_off_is_refused(tmp_path):
+    remark = 'runtime error: Query timed out in "query" at line 1 after 26 seconds.'
+    (tmp_path / "a.json").write_text(json.dumps({"elements": [], "remark": remark}))
+    for path in tmp_path / "a.json", osm(tmp_path / "a.osm", extra=f"<remark> {remark} </remark>"):
+        with pytest.raises(UserError, match=r"truncated.*Query timed out"):
+            read_known(path)
+
+
+@pytest.mark.parametrize(("mark", "indent"), [("", None), ("\x1e", None), ("\x1e", 2)])
+def test_a_damaged_line_of_a_geojson_sequence_is_not_skipped(tmp_path, mark, indent):
+    records = [mark + json.dumps(line.__geo_interface__, indent=indent) for line in STREETS]
+    (path := tmp_path / "r.geojsonl").write_text("\n".join(records))
+    assert len(read_roads(path).roads) == 8
+    path.write_text("\n".join([records[0], records[1][:-9], *records[2:]]))
+    with pytest.raises(UserError, match="damaged"):
+        read_roads(path)
+
+
+def test_a_folder_of_archives_is_not_an_empty_map(tmp_path):
+    (tmp_path / "roads.tar.gz").touch()
+    with pytest.raises(UserError, match="holds no file"):
+        find_road_files(tmp_path)
+
+
+def test_values_that_break_their_schema_name_the_file(tmp_path):
+    beyond = {"subtype": "road", "level_rules": [{"between": [0.5, 7], "value": 1}]}
+    roads = read_known(geojson(tmp_path / "r.json", (STREETS[0], beyond))).roads
+    assert [road.attributes.get("layer") for road in roads] == [None, 1]
+    for values in {"subtype": "road", "speed_limits": [{"max_speed": 50}]}, ["a list"]:
+        with pytest.raises(UserError, match=r"r\.json is truncated, damaged"):
+            read_known(geojson(tmp_path / "r.json", (STREETS[0], values)))
+
+
+def test_a_second_file_beyond_the_firsts_crs_is_named(tmp_path):
+    first = layer(tmp_path / "a.gpkg", [[(5e5, 5e6), (5e5, 5.001e6)]])
+    swapped = geojson(tmp_path / "b.json", (shapely.LineString([(47, -120), (47.001, -120)]), {}))
+    with pytest.raises(UserError, match=r"b\.json has roads beyond the reach of .*a\.gpkg"):
+        read_known(first, swapped)
