@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache, partial
-from itertools import zip_longest
+from itertools import count, zip_longest
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -278,17 +278,17 @@ def _schema(labels: LabelSpec) -> pa.Schema:
 
 
 def contact_sheet(dataset: TileDataset) -> Image.Image:
-    """Return two rows for each split: an even spread of its tiles, under their roads."""
-    across, down = CELL_PX + GAP_PX, CELL_PX + LABEL_PX
+    """Return an even spread of each split's tiles, under their roads."""
+    across, down, places = CELL_PX + GAP_PX, CELL_PX + LABEL_PX, count()
     sheet = Image.new("RGB", (across * SHEET_COLUMNS, down * 2 * len(dataset.splits)))
-    for number, split in enumerate(dataset.splits):
+    for split in dataset.splits:
         tiles = dataset.split(split)
-        spread = np.linspace(0, len(tiles) - 1, min(len(tiles), 2 * SHEET_COLUMNS), dtype=int)
-        for place, n in enumerate(spread, 2 * SHEET_COLUMNS * number):
-            x, y = place % SHEET_COLUMNS * across, place // SHEET_COLUMNS * down
+        for n in np.linspace(0, len(tiles) - 1, min(len(tiles), 2 * SHEET_COLUMNS), dtype=int):
+            row, column = divmod(next(places), SHEET_COLUMNS)
+            x, y = column * across, row * down
             sheet.paste(tile_picture(tiles.image(n), CELL_PX, tiles.samples[n].roads), (x, y))
             ImageDraw.Draw(sheet).text((x + 2, y + CELL_PX + 1), f"{split} {tiles.ids[n]}", "white")
-    return sheet
+    return sheet.crop((0, 0, sheet.width, y + down))
 
 
 def tile_picture(pixels: Pixels, side_px: int, *networks: Roads) -> Image.Image:

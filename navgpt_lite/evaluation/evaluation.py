@@ -287,10 +287,10 @@ def _picture(evaluation: Evaluation, tile: int) -> str:
 def _read_losses(folder: Path) -> dict[str, np.ndarray]:
     """Return (step, loss) rows for each curve, averaged down to what a chart can show."""
     rows, curves = [], {}
-    # Not every model has a log, and that of a run which is still going ends in half a line.
-    with suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as lines:
-        for line in lines:
-            rows.append(json.loads(line))
+    with suppress(OSError):  # not every model has a log
+        for line in (folder / "metrics.jsonl").read_bytes().splitlines():
+            with suppress(ValueError):  # a run that is still going ends in half a line
+                rows.append(json.loads(line))
     for key, name in LOSSES.items():
         points = [(row["step"], row[key]) for row in rows if np.isfinite(row.get(key, np.nan))]
         if points:
