@@ -21,7 +21,7 @@ from navgpt_lite.roads.geometry import from_shapely, to_shapely, transformed
 from navgpt_lite.roads.skeleton import mask_to_roads
 from navgpt_lite.roads.types import Lines, TileSpec, check_resolution
 from navgpt_lite.terminal import log, track
-from navgpt_lite.vectors.formats import ROAD_SUFFIXES, find_road_files, layers_in, read_roads
+from navgpt_lite.vectors import formats
 from navgpt_lite.vectors.layers import node, steps_like_degrees
 from navgpt_lite.vectors.tables import read_pixel_csv
 
@@ -91,15 +91,16 @@ def compare_files(
     truths, proposals = (
         _find(path, resolution_m, layers, road_values) for path in (truth, proposal)
     )
+    _check_options([*truths, *proposals], layers, road_values)
     if pairs := _pair(truth, list(truths), proposal, list(proposals)):
         rows = {
             true.stem: _by_name(truths[true](), proposals[drawn]())
             for true, drawn in track(pairs.items(), "Scoring")
         }
         total = pool(rows.values())
-    elif list(truths) == [truth] and (whole := truths[truth]()).crs:
+    elif proposals and list(truths) == [truth] and (whole := truths[truth]()).crs:
         total, rows = _by_place(whole, proposals, _tally)
-    elif list(proposals) == [proposal] and (whole := proposals[proposal]()).crs:
+    elif truths and list(proposals) == [proposal] and (whole := proposals[proposal]()).crs:
         total, rows = _by_place(whole, truths, lambda drawn, true: _tally(true, drawn))
     else:
         raise UserError(
@@ -113,7 +114,7 @@ def compare_files(
 
 
 def _find(path: Path, unit_m: float, layers: Sequence[str], road_values: Sequence[str]) -> Readers:
-    files = find_road_files(path, ROAD_SUFFIXES + RASTER_SUFFIXES)
+    files = formats.find_road_files(path, formats.ROAD_SUFFIXES + RASTER_SUFFIXES)
     # Pictures beside road files are overlays, and beside files named as masks they are imagery.
     if not (vectors := [file for file in files if file.suffix.lower() not in RASTER_SUFFIXES]):
         masks = separate(files, files)[1] or files
@@ -128,9 +129,18 @@ def _find(path: Path, unit_m: float, layers: Sequence[str], road_values: Sequenc
     return readers
 
 
+def _check_options(files: list[Path], layers: Sequence[str], road_values: Sequence[str]) -> None:
+    """Refuse a layer that no file has, and warn of an option that no file can use."""
+    vectors = [file for file in files if file.suffix.lower() not in (".csv", *RASTER_SUFFIXES)]
+    if layers and not formats.open_layers(vectors, layers, None, needs_text=False):
+        log.warning("--layer has no effect on masks or SpaceNet's CSV.")
+    if road_values and not any(file.suffix.lower() in RASTER_SUFFIXES for file in files):
+        log.warning("--road-values has no effect, as neither side is a mask.")
+
+
 def _read(path: Path, unit_m: float, layers: Sequence[str]) -> Side:
-    own = [one.name for one in layers_in(path) if one.name in layers] if layers else None
-    file = read_roads(path, own, proposals=True)
+    own = [one.name for one in formats.layers_in(path) if one.name in layers] if layers else None
+    file = formats.read_roads(path, own, proposals=True)
     if file.maybe_pixels and file.roads and not steps_like_degrees(file.lines):
         return _in_metres(path, file.lines, unit_m)
     if not file.crs and file.roads and np.abs(file.coverage.bounds).max() <= 180:
@@ -213,7 +223,8 @@ def _by_place(
     for path, read in track(folder.items(), "Scoring"):
         sides.append(side := read())
         _check_comparable(whole, side.to_crs(whole.crs))
-        rows[path.stem] = tally(whole.within(side).to_crs(side.crs), side)
+        name = path.name if path.stem in rows else path.stem  # as for a.geojson and a.gpkg
+        rows[name] = tally(whole.within(side).to_crs(side.crs), side)
     if all(side.outline for side in sides):
         return pool(rows.values()), rows
     # Roads do not show where their image ends, so all of the map counts, against all of theirs.

@@ -286,3 +286,27 @@ def test_files_that_cannot_be_compared_are_refused_with_the_cause(tmp_path, refu
 def test_an_empty_map_of_a_place_is_not_compared_with_pixels(tmp_path, refusal):
     write_roads(tmp_path / "a.geojson", [drawn_on(tmp_path, [])])
     assert "is in pixels" in refusal(geojson(tmp_path / "b.geojson", TEE), tmp_path / "a.geojson")
+
+
+def test_an_option_that_fits_no_file_is_not_passed_over(tmp_path, score, refusal, caplog):
+    roads = vector(tmp_path / "town.gpkg", on_earth(TEE, UTM), UTM, "streets")
+    assert "no layer 'strets'" in refusal(roads, roads, "--layer", "strets")
+    score(roads, roads, "--road-values", "100")
+    assert "--road-values has no effect" in caplog.text
+    Image.fromarray(tee_mask()).save(mask := tmp_path / "mask.png")
+    score(mask, mask, "--layer", "streets")
+    assert "--layer has no effect" in caplog.text
+
+
+def test_files_of_one_stem_in_a_folder_all_count(tmp_path, score):
+    truth = vector(tmp_path / "all.gpkg", on_earth(TEE, UTM) + on_earth(TEE, UTM, 1000), UTM)
+    write_roads(tmp_path / "maps/a.geojson", [drawn_on(tmp_path, [])])
+    write_roads(tmp_path / "maps/a.gpkg", [drawn_on(tmp_path, TEE, shift_m=1000)])
+    scores = score(truth, tmp_path / "maps")
+    assert scores["recall"] == pytest.approx(0.5) and len(scores["images"]) == 2
+
+
+def test_a_table_without_rows_is_not_blamed_on_the_truth(tmp_path, refusal):
+    (table := tmp_path / "none.csv").write_text("ImageId,WKT_Pix\n")
+    truth = geojson(tmp_path / "truth.geojson", on_earth(TEE, "EPSG:4326"))
+    assert "nothing in" in refusal(truth, table) and "nothing in" in refusal(table, truth)
