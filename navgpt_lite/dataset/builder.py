@@ -141,6 +141,8 @@ def build_dataset(
     if unused := given & set(UNUSED[kind].split()):
         flag = min(unused).removesuffix("_m").replace("_", "-")
         raise UserError(f"--{flag} has no effect on {kind}. Leave it out.")
+    if not (url or sampling.trains) and given & {"crops", "empty_share"}:
+        log.warning(f"--crops and --empty-share choose training tiles, so {split} keeps every one.")
     storage.check_replaceable(out)
 
     def read(near: Box | None) -> list[RoadFile]:  # of a large file, only what is near is held
@@ -152,10 +154,7 @@ def build_dataset(
             raise UserError(f"no lines in {vectors[0]} are roads. Check --layer and --where.")
         return _with_one_type(files)
 
-    if any(map(pairing.is_url, named := pairing.find_images(masks or []))):
-        raise UserError("masks are files, not URLs. Download them first.")
-    found = [] if url else pairing.find_images(images)
-    found, mask_files = pairing.separate(found, list(map(Path, named)))
+    found, mask_files = ([], []) if url else _find_images(images, masks or [])
     sources = [LabelledImage(one, crs=assumed, pixel_m=image_resolution_m) for one in found]
     if url:
         area = formats.read_area(aoi, crs=assumed) if aoi else None
@@ -192,6 +191,16 @@ def build_dataset(
 
 
 build_dataset = naming_keywords(*signature(build_dataset).parameters)(build_dataset)
+
+
+def _find_images(images: Paths, masks: Paths) -> tuple[list[Path | str], list[Path]]:
+    """Return the images and the masks, which may share a folder."""
+    if any(map(pairing.is_url, named := pairing.find_images(masks))):
+        raise UserError("masks are files, not URLs. Download them first.")
+    found, mask_files = pairing.separate(pairing.find_images(images), list(map(Path, named)))
+    if not found:
+        raise UserError("--images names no image, or only the masks. Give the imagery itself.")
+    return found, mask_files
 
 
 def _count(file: Path, area_share: float) -> SplitCounts:
@@ -242,8 +251,8 @@ def with_roads(
     unused = {file.path for file in files if file.roads}
     for source in sources:
         own, lines = by_image.own(source.path), rows.get(pairing.pairing_key(source.path.stem))
-        roads_crs = next((index.crs for index in ([own] if own else by_image.shared)), None)
-        source = replace(source, crs=source.crs or roads_crs)
+        if not source.crs and (own or by_image.shared):  # a world file takes its roads' CRS
+            source = replace(source, crs=(own or by_image.shared[0]).crs)
         with source.open(tile) as scene:
             indexes = by_image.indexes(scene, source.path)
             if lines is not None and not scene.crs:  # files in map coordinates are for other images
@@ -317,8 +326,8 @@ def _records(path: Path) -> Iterator[Any]:
             value, end = decoder.raw_decode(text, start.start())
             value = value.get("annotations", value) if isinstance(value, dict) else value
             yield from value if isinstance(value, list) else [value]
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not JSON or JSON Lines in UTF-8: {error}.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a file of JSON or JSON Lines in UTF-8: {error}.") from None
 
 
 def with_aoi(sources: Sources, aoi: formats.Area, tile: TileSpec, crs: CRS | None) -> Sources:
@@ -326,14 +335,13 @@ def with_aoi(sources: Sources, aoi: formats.Area, tile: TileSpec, crs: CRS | Non
 
     On an image with no georeferencing it is in pixels, so it may be a folder with a file for each.
     """
-    names, read, inside = [source.path for source in sources], cache(formats.read_area), []
-    given = aoi if isinstance(aoi, str | Path) else ",".join(map(str, aoi))
-    own = (
-        pair_by_name(names, formats.find_road_files(given))
-        if Path(given).expanduser().is_dir()
-        else {}
-    )
-    for source in (source for source in sources if source.path in own or not own):
+    names, given = [one.path for one in sources], aoi
+    read, own, inside = cache(formats.read_area), {}, []
+    if not isinstance(given, str | Path):
+        given = ",".join(map(str, given))
+    elif Path(given).expanduser().is_dir():
+        own = pair_by_name(names, formats.find_road_files(given))
+    for source in [one for one in sources if one.path in own] or sources:
         with source.open(tile) as scene:
             area = read(own.get(source.path, given), not scene.crs, crs)
             if scene.crs:

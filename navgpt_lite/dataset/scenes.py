@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import shapely
 from affine import Affine
-from more_itertools import chunked
+from more_itertools import chunked, side_effect
 from numpy.typing import NDArray
 from PIL import Image
 from rasterio.crs import CRS
@@ -29,11 +29,12 @@ from navgpt_lite.dataset.sampling import (
     make_windows,
     usable_windows,
 )
-from navgpt_lite.dataset.storage import Row, Rows, make_row
+from navgpt_lite.dataset.storage import Row, make_row
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT, Grid, apply, reproject
 from navgpt_lite.imagery.masks import RoadMask
 from navgpt_lite.imagery.pairing import image_name, listed
+from navgpt_lite.imagery.raster import close_files
 from navgpt_lite.imagery.scene import Box, Mask, Scene, on_valid_ground, open_scene
 from navgpt_lite.imagery.service import MAX_LATITUDE, NoImagery, Service
 from navgpt_lite.processes import run_jobs
@@ -91,6 +92,9 @@ def infer_tile_spec(sources: Sources, tile: TileSpec, has_scale: bool) -> TileSp
     ranges, scales, systems = zip(*facts, strict=True)
     if sources[0].pixel_m and all(systems):
         raise UserError("--image-resolution has no effect on georeferenced images. Leave it out.")
+    if tile.resolution_m and any(scales) and not all(scales):
+        plain = listed(one.path for one, scale in zip(sources, scales, strict=True) if not scale)
+        log.warning(f"Took {plain} to be at {tile.resolution_m:g} m. See --image-resolution.")
     if any(ranges):
         low, high = np.quantile(list(filter(None, ranges)), 0.5, axis=0, method="lower").tolist()
         tile = replace(tile, value_range=(low, high))
@@ -122,8 +126,9 @@ def cut_scenes(sources: Sources, tile: TileSpec, sampling: Sampling) -> Tiling:
         with source.open(tile) as scene:
             blocks += _blocks(source, scene, number, name)
         area_px += shapely.area(scene.footprint if source.coverage is None else source.coverage)
-    enough = np.clip(ENOUGH_TILES / max(area_px / tile.size_px**2, 1), *CROPS_RANGE)
-    crops = (enough if sampling.crops is None else sampling.crops) if sampling.trains else 0
+    crops = sampling.crops if sampling.trains else 0
+    if crops is None:
+        crops = np.clip(ENOUGH_TILES / max(area_px / tile.size_px**2, 1), *CROPS_RANGE)
     jobs = [(block, crops, (sampling.seed, n)) for n, block in enumerate(blocks)]
     with scene:  # files stay open from block to block, and close at the end
         roads, found = zip(*track(run_jobs(survey, jobs), "Reading labels", len(jobs)), strict=True)
@@ -133,12 +138,7 @@ def cut_scenes(sources: Sources, tile: TileSpec, sampling: Sampling) -> Tiling:
     _report_left_out(windows[windows["on_grid"] & (windows["labelled"] | (not has_aoi))], usable)
     cutters = [partial(cut, block, own) for block, own in zip(blocks, roads, strict=True)]
     tiling = cut_windows(usable, tile, replace(sampling, crops=crops), cutters)
-
-    def closing_files() -> Rows:
-        with scene:
-            yield from tiling.rows
-
-    return tiling._replace(rows=closing_files())
+    return tiling._replace(rows=side_effect(lambda row: None, tiling.rows, after=close_files))
 
 
 def _blocks(source: LabelledImage, scene: Scene, number: int, name: str) -> list[SceneBlock]:
@@ -286,11 +286,8 @@ def tile_roads(lines: Lines, x: int, y: int, symmetry: int, size_px: int, source
     kept = geometry.canonical(kept, size_px)
     if not any(road.attributes for road in sources):
         return [Road(line) for line in kept]
-    near = [
-        road.along(apply(to_tile, part))
-        for road in sources
-        for part in geometry.clip([road.line], box)
-    ]
+    parts = [(road, part) for road in sources for part in geometry.clip([road.line], box)]
+    near = [road.along(apply(to_tile, part)) for road, part in parts]
     return [road.along(road.line.round()) for road in inherit(kept, near)]
 
 

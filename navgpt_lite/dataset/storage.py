@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache, partial
-from itertools import count, zip_longest
+from itertools import chain, count, zip_longest
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -54,13 +54,11 @@ class Tiles:
         for path in files:
             try:
                 file = pq.ParquetFile(path)
+                if absent := {"image_id", "image", "roads"} - set(file.schema_arrow.names):
+                    raise ValueError(f"it has no column {min(absent)}")
                 self._labels.append(file.read(["image_id", "roads", "attributes"]))
-                self._labels[-1].select(["image_id", "roads"])  # `read` skips a missing column
-            except (pa.ArrowException, KeyError) as error:
-                raise UserError(
-                    f"{path} is damaged, or lacks the columns image_id and roads ({error}). "
-                    "Make it again with `navgpt-lite build`."
-                ) from None
+            except (pa.ArrowException, OSError, ValueError) as error:
+                raise UserError(f"{path} is damaged ({error}). Build the dataset again.") from None
             for group in range(file.num_row_groups):
                 rows = range(file.metadata.row_group(group).num_rows)
                 self._places += [(file, group, row) for row in rows]
@@ -68,9 +66,6 @@ class Tiles:
 
     def __len__(self) -> int:
         return len(self.ids)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tiles, (self._files,)
 
     @cached_property
     def samples(self) -> list[Sample]:
@@ -136,15 +131,13 @@ def open_dataset(path: str | Path, needed: Sequence[str] = SPLITS) -> TileDatase
         folders = massachusetts.split_folders(name, needed)
     elif name.count("/") == 1 and not folders[0].parent.is_dir():
         folders = [_download(name)]
-    paths = sorted(file for folder in folders for file in folder.glob(SPLIT_FILES))
-    found = map_reduce(paths, lambda file: file.stem.partition("-")[0])
-    if not (files := {split: found[split] for split in (*SPLITS, *found) if split in found}):
+    if not (files := _split_files(folders)):
         raise UserError(
             f"there is no dataset at {name}, which would have data/SPLIT-*.parquet. "
             "Check the path, or make the dataset with `navgpt-lite build`."
         )
     if not (manifest := folders[0] / MANIFEST).exists():  # `push_to_hub` uploads only the tiles
-        tiles = Tiles(paths)
+        tiles = Tiles(list(chain(*files.values())))
         values = attribute_values(road for sample in tiles.samples for road in sample.roads)
         return TileDataset(name, TileSpec(len(tiles.image(0))), LabelSpec(values), files)
     try:
@@ -160,6 +153,13 @@ def open_dataset(path: str | Path, needed: Sequence[str] = SPLITS) -> TileDatase
         f"{manifest} has format_version {about['format_version']}, and this navgpt_lite "
         f"reads up to {FORMAT_VERSION}. Upgrade navgpt_lite."
     )
+
+
+def _split_files(folders: list[Path]) -> dict[str, list[Path]]:
+    """Return each split's files, with the usual splits first."""
+    paths = sorted(file for folder in folders for file in folder.glob(SPLIT_FILES))
+    found = map_reduce(paths, lambda file: file.stem.partition("-")[0])
+    return {split: found[split] for split in (*SPLITS, *found) if split in found}
 
 
 def _download(repo_id: str) -> Path:
@@ -216,19 +216,12 @@ def write_dataset(out: Path, tile: TileSpec, rows: Rows, labels: LabelSpec | Non
 
     Roads keep the attributes that `labels` names. The manifest lists the training rows' provenance.
     """
-    labels, files = labels or LabelSpec(), []
+    labels = labels or LabelSpec()
     with replacing(out) as draft:
-        (draft / "data").mkdir(parents=True)
-        group_rows = GROUP_PIXELS // tile.size_px**2 + 1
-        provenance = _write_splits(draft / "data", rows, _schema(labels), group_rows)
-        found = [file.name for file in sorted((draft / "data").iterdir())]
-        for split in (split for split in dict.fromkeys([*SPLITS, *found]) if split in found):
-            # With its digest in its name, no cache can mistake a file for an earlier build's.
-            path = f"data/{split}-{_digest(draft / 'data' / split)[:16]}.parquet"
-            (draft / "data" / split).rename(draft / path)
-            files.append({"split": split, "path": path})
-        if not files:
+        provenance = _write_splits(draft / "data", rows, _schema(labels), tile.size_px)
+        if not (splits := _split_files([draft])):
             raise UserError("the imagery gave no tile: all of it is missing or no-data.")
+        files = [{"split": name, "path": f"data/{file.name}"} for name, (file,) in splits.items()]
         header = yaml.safe_dump({"configs": [{"config_name": "default", "data_files": files}]})
         (draft / CARD).write_text(
             f"---\n{header}---\n\nAerial tiles of {tile.size_px} px, captioned with their roads by "
@@ -250,17 +243,21 @@ def _card_digest(folder: Path) -> str:
     return hashlib.sha256((folder / CARD).read_text("utf-8-sig", "replace").encode()).hexdigest()
 
 
-def _write_splits(folder: Path, rows: Rows, schema: pa.Schema, group_rows: int) -> set[str]:
-    """Write a file named after each split, and return the provenance of the training rows."""
+def _write_splits(folder: Path, rows: Rows, schema: pa.Schema, size_px: int) -> set[str]:
+    """Write a file for each split, and return the provenance of the training rows."""
+    folder.mkdir(parents=True)
     provenance, writers = set[str](), {}
     with ExitStack() as stack:
-        for batch in chunked(rows, group_rows):
+        for batch in chunked(rows, GROUP_PIXELS // size_px**2 + 1):
             for split, own in map_reduce(batch, itemgetter(0), itemgetter(1)).items():
                 if split not in writers:
                     writer = pq.ParquetWriter(folder / split, schema, **PARQUET_OPTIONS)
                     writers[split] = stack.enter_context(writer)
                 writers[split].write_table(pa.Table.from_pylist(own, schema))
                 provenance.update(*(row.get("provenance", ()) for row in own if split == "train"))
+    # With its digest in its name, no cache can mistake a file for an earlier build's.
+    for split in writers:
+        (folder / split).rename(folder / f"{split}-{_digest(folder / split)[:16]}.parquet")
     return provenance
 
 

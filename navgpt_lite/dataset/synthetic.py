@@ -1,6 +1,5 @@
 """The dataset that `data.path: synthetic` means: painted scenes, cut as `build` cuts real ones."""
 
-import json
 from pathlib import Path
 
 from PIL import Image
@@ -22,24 +21,15 @@ CROPS = 2.5  # for each tile of area, which makes 2,000 training tiles
 UNSEEN_SEED, UNSEEN_PX = 38, 700  # one connected network, with every class and kind of crossing
 
 
-def synthetic_dataset(folder: str | Path) -> None:
+def synthetic_dataset(folder: Path) -> None:
     """Write the dataset, in which each split has scenes of its own.
 
-    One more scene, in no split, is left as `scene.png`, and its true roads as `scene.geojson`.
+    One more scene, which is in no split, is left as `scene.png`.
     """
-    folder = Path(folder)
     check_replaceable(folder)
     with replacing(folder) as draft, scratch_beside(draft) as scenes:
         write_dataset(draft, TILE, _rows(scenes), LABELS)
-        pixels, roads = synthetic_scene(UNSEEN_SEED, UNSEEN_PX)
-        Image.fromarray(pixels).save(draft / "scene.png")
-        lines = [{"type": "LineString", "coordinates": road.line.tolist()} for road in roads]
-        features = [
-            {"type": "Feature", "properties": road.attributes, "geometry": line}
-            for road, line in zip(roads, lines, strict=True)
-        ]
-        collection = {"type": "FeatureCollection", "features": features}
-        (draft / "scene.geojson").write_text(json.dumps(collection))
+        Image.fromarray(synthetic_scene(UNSEEN_SEED, UNSEEN_PX)[0]).save(draft / "scene.png")
 
 
 def _rows(scenes: Path) -> Rows:

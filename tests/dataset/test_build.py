@@ -289,3 +289,10 @@ def test_a_rebuild_keeps_an_edited_card(build):
     with pytest.raises(UserError, match=r"README.* has been edited"):
         build()
     assert card.read_text() == edited
+
+
+def test_options_for_training_tiles_are_said_to_do_nothing_in_another_split(build, caplog):
+    build(split="train", crops=1)
+    assert "choose training tiles" not in caplog.text
+    build(split="test", crops=1)
+    assert "choose training tiles, so test keeps every one" in caplog.text

@@ -428,3 +428,26 @@ def test_pictures_of_a_stated_scale_are_resampled_with_their_masks(tmp_path):
     assert dataset.tile.resolution_m == 1
     assert len(dataset.split("test")) == 4  # of 16 at the picture's own scale
     assert share_on_roads(dataset.split("test")) > 0.8
+
+
+def test_a_folder_of_masks_alone_is_not_taken_for_imagery(grid, tmp_path):
+    folder = write_raster(tmp_path / "masks/1_mask.tif", draw_mask()).parent
+    with pytest.raises(UserError, match="names no image, or only the masks"):
+        grid(folder, masks=folder)
+
+
+def test_a_missing_caption_file_is_a_users_error(grid, tmp_path):
+    with pytest.raises(UserError, match=r"none\.json is not a file"):
+        grid(captions=tmp_path / "none.json")
+
+
+def test_a_plain_picture_among_georeferenced_ones_is_named_with_its_assumed_scale(
+    grid, tmp_path, caplog
+):
+    plain = write_raster(tmp_path / "plain.tif", draw_scene(), None, None)
+    masks = [write_raster(tmp_path / "scene_mask.tif", draw_mask())]
+    masks += [write_raster(tmp_path / "plain_mask.tif", draw_mask(), None, None)]
+    grid([tmp_path / "scene.tif", plain], masks=masks, image_resolution_m=1)
+    assert "Took" not in caplog.text
+    grid([tmp_path / "scene.tif", plain], masks=masks)
+    assert "Took plain.tif to be at 1 m" in caplog.text

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 import shapely
@@ -66,11 +64,8 @@ def test_each_split_and_the_sample_scene_have_ground_of_their_own(tmp_path, monk
     dataset = open_dataset(folder)
     scenes = {s: {name.split("_")[0] for name in dataset.split(s).ids} for s in dataset.splits}
     assert scenes == {"train": {"scene2", "scene3"}, "validation": {"scene4"}, "test": {"scene5"}}
-    pixels, roads = synthetic_scene(synthetic.UNSEEN_SEED, synthetic.UNSEEN_PX)
+    pixels, _ = synthetic_scene(synthetic.UNSEEN_SEED, synthetic.UNSEEN_PX)
     assert np.array_equal(Image.open(folder / "scene.png"), pixels)
-    features = json.loads((folder / "scene.geojson").read_text())["features"]
-    saved = [(one["geometry"]["coordinates"], one["properties"]) for one in features]
-    assert saved == [(road.line.tolist(), road.attributes) for road in roads]
     assert dataset.labels == synthetic.LABELS
     assert all(road.attributes for one in dataset.split("train").samples for road in one.roads)
 

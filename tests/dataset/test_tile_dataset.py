@@ -1,8 +1,11 @@
 import datasets
 import numpy as np
 import pytest
+from PIL import Image
+from pyarrow import parquet
 
 from navgpt_lite.dataset.storage import MANIFEST, make_row, open_dataset, write_dataset
+from navgpt_lite.errors import UserError
 from navgpt_lite.roads.types import LabelSpec, Road, Sample, TileSpec
 
 VALUES = {"kind": ("main", "track"), "lanes": (1, 2), "lit": (True,), "width": (2.5,)}
@@ -36,3 +39,14 @@ def test_a_copy_made_by_the_datasets_library_keeps_attributes_without_a_manifest
     copy = open_dataset(tmp_path / "copy")
     assert not (tmp_path / "copy" / MANIFEST).exists()
     assert (copy.tile, copy.labels) == (TileSpec(16), LabelSpec(VALUES))
+
+
+def test_a_file_without_images_is_refused_when_it_is_opened(folder):
+    [path] = open_dataset(folder).files["train"]
+    parquet.write_table(parquet.read_table(path).drop_columns("image"), path)
+    with pytest.raises(UserError, match=r"is damaged \(it has no column image"):
+        open_dataset(folder).split("train")
+
+
+def test_the_contact_sheet_of_a_few_tiles_is_one_row(folder):
+    assert Image.open(folder / "contact_sheet.png").height < 2 * 224
