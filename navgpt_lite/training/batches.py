@@ -9,7 +9,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -43,7 +43,7 @@ class TileReader:
     tiles: Tiles
     size_px: int
     augment: bool
-    paint: bool = field(default=False, kw_only=True)
+    paint: bool
 
     def read(self, index: int, rng: np.random.Generator) -> tuple[Sample, Features]:
         sample, pixels = self.tiles.samples[index], self.tiles.image(index)

@@ -65,7 +65,7 @@ class Draw(IntEnum):
     VALIDATION = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # so that `_order` does not hash every weight at each call
 class Schedule:
     recipe: TrainRecipe
     seed: int
@@ -147,8 +147,8 @@ class Mixture:
 
     def __init__(self, datasets: Sequence[TileDataset]) -> None:
         for one in datasets:
-            if not len(one.split("train")):
-                raise UserError(f"{one.name} has no training tiles. Build it from more imagery.")
+            if not Tiles(one.files.get("train", [])):
+                raise UserError(f"{one.name} has no training tiles. Build it without --split.")
         self.name = ", ".join(dict.fromkeys(one.name for one in datasets))
         self.tile, self.labels = _common_tile(datasets), join_labels([d.labels for d in datasets])
         self.shares = Counter(tuple(one.files["train"]) for one in datasets)
@@ -217,6 +217,13 @@ class Plan:
         self.schedule = data.schedule(recipe.train, recipe.seed)
 
         paint = recipe.train.paint_roads
+        goes_on = recipe.model.start_from and recipe.model.head == "pointer"
+        self.pseudo_labels = goes_on and recipe.train.pseudo_labels and not model.labels.complete
+        if self.pseudo_labels and paint and not recipe.model.encoder_lora_rank:
+            raise UserError(
+                "with a frozen encoder, train.paint_roads paints before there are pseudo-labels to "
+                "fit. Set train.pseudo_labels=false, or a model.encoder_lora_rank above 0."
+            )
         self.train = self._reader(tiles, recipe.train.augment or paint, paint)
         self.held_out = self._reader(validation) if validation else None
         wanted = [(self.train, self.schedule.visited()), (self.held_out, self.schedule.validated())]
@@ -239,10 +246,8 @@ class Plan:
     def _reader(self, tiles: Tiles, augment: bool = False, paint: bool = False) -> TileReader:
         model, size_px = self.model, self.model.tile.size_px
         if model.recipe.encoder_lora_rank:
-            return TileReader(tiles, size_px, augment, paint=paint)
-        return FeatureCache(
-            tiles, size_px, augment, model.encoder, model.feature_names, paint=paint
-        )
+            return TileReader(tiles, size_px, augment, paint)
+        return FeatureCache(tiles, size_px, augment, paint, model.encoder, model.feature_names)
 
     def uncached_bytes(self) -> int:
         return sum(cache.tile_bytes * len(cache.missing(tiles)) for cache, tiles in self.caches)

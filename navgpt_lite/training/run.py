@@ -130,16 +130,14 @@ def _open_data(name: str, output: Path) -> TileDataset:
 @contextmanager
 def ready_to_train(plan: Plan) -> Iterator[RoadModel]:
     """Yield the model, with its features cached. Running out of memory becomes advice."""
-    recipe = plan.recipe
     try:
         make_room(plan.uncached_bytes())
         for cache, tiles in plan.caches:
             cache.fill(tiles)
         plan.model.encoder.release()
-        torch.manual_seed(recipe.seed)
+        torch.manual_seed(plan.recipe.seed)
         model = plan.make_model(True)
-        goes_on = recipe.model.start_from and recipe.model.head == "pointer"
-        if goes_on and recipe.train.pseudo_labels and not model.labels.complete:
+        if plan.pseudo_labels:
             add_pseudo_labels(model, plan.train.tiles, plan.schedule.visited())
         model.head.prepare(plan.train.tiles.samples)
         if plan.memory.recompute:

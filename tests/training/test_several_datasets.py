@@ -64,3 +64,9 @@ def test_a_run_on_two_datasets_resumes_exactly_and_only_with_the_same_shares(
     assert main(command(tiny, f"[{a}, {b}]", tmp_path / "run")) == 0
     resumed, whole = saved_weights(tmp_path / "run"), saved_weights(tmp_path / "whole")
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_a_dataset_without_training_tiles_is_named(tmp_path):
+    held_out = open_dataset(write_tiles(tmp_path / "held_out", splits=["test"]))
+    with pytest.raises(UserError, match="held_out has no training tiles"):
+        Mixture([empty_tiles(tmp_path / "a", 1), held_out])

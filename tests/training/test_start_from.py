@@ -110,3 +110,14 @@ def test_what_the_model_draws_on_validation_tiles_is_printed_and_recorded(tiny, 
     record = json.loads((tmp_path / "run" / "navgpt_lite.json").read_text())
     f1, printed = record["training"]["validation_scores"]["f1"], capsys.readouterr().out
     assert f1 < 0.3 and f"F1 {f1:.2f}" in printed and "not ready to map" in printed
+
+
+def test_cached_paint_is_not_combined_with_labels_that_come_later(tiny, tmp_path, capsys):
+    data, first = write_tiles(tmp_path / "tiles"), tmp_path / "first"
+    assert main(command(tiny, data, first, "train.max_steps=1")) == 0
+    keys = f"model.start_from={first}", "train.paint_roads=true", "--dry-run"
+    argv = command(tiny, data, tmp_path / "second", *keys)
+    assert main(argv) == 1
+    assert "Set train.pseudo_labels=false" in capsys.readouterr().err
+    for fix in "train.pseudo_labels=false", "model.encoder_lora_rank=2":
+        assert main([*argv, fix]) == 0

@@ -52,7 +52,8 @@ def open_cache(tiny, data, tmp_path, monkeypatch):
 
     def open_cache(data=data, **keys):
         encoder = open_encoder(ModelRecipe(**{"encoder": tiny.dinov2, **keys}), SIZE_PX)
-        return FeatureCache(open_dataset(data).split("train"), SIZE_PX, False, encoder, ["patches"])
+        tiles = open_dataset(data).split("train")
+        return FeatureCache(tiles, SIZE_PX, False, False, encoder, ["patches"])
 
     return open_cache
 
