@@ -78,6 +78,7 @@ READERS: dict[str, Callable[[Path], list[VectorLayer]]] = {  # GDAL reads any ot
     **dict.fromkeys((".osm", ".pbf", ".o5m", ".bz2", ".gz"), lambda path: [osm.OsmLayer(path)]),
     ".graphml": graphml.open_graph,
 }
+# What a folder is searched for. An archive counts only if its name says that it is OpenStreetMap.
 ROAD_SUFFIXES = tuple(f".osm{one}" if one in (".bz2", ".gz") else one for one in READERS)
 ROAD_SUFFIXES += (".gpkg", ".shp", ".fgb", ".csv", ".zip", ".gdb", ".kml")
 # In a folder, such a file is as often something else.
@@ -124,12 +125,12 @@ def write_roads(
         export = Export(parts, crs, merged, files, reviewed, is_ranked)
         try:
             form.write(draft, export)
-        except (RuntimeError, UnicodeError, pa.ArrowException) as error:  # GDAL's are the first
+        except (RuntimeError, UnicodeError, pa.ArrowException) as error:
             raise UserError(
                 f"{path} could not be written ({error}). If {draft.parents[2]} is full, free some "
                 "space. Otherwise try .geojson."
             ) from None
-    for what, number in (+export.lost).items():
+    for what, number in (+export.lost).items():  # the plus drops counts of 0
         log.warning(f"{path} cannot hold {number:,} {what}.")
 
 

@@ -44,6 +44,8 @@ LOOSE_RATIO = 4  # loose crossings for each joined one, beyond which they are no
 MANY_CROSSINGS = 5  # fewer may all be one interchange
 PARALLEL_SINE = 0.02
 
+NumberedLine = tuple[int, int, Line]  # after the numbers of its feature and of its part
+
 
 @dataclass(frozen=True, eq=False)
 class Feature:
@@ -191,8 +193,8 @@ def flat_parts(shapes: Sequence[shapely.Geometry | None]) -> tuple[NDArray, Indi
     return parts, rows
 
 
-def to_lines(path: Path, features: Sequence[Feature], quiet: bool) -> list[tuple[int, int, Line]]:
-    """Return each line and loop after its feature's and part's numbers. Report what is neither."""
+def to_lines(path: Path, features: Sequence[Feature], quiet: bool = False) -> list[NumberedLine]:
+    """Return the lines and loops of `features`, and report what is neither."""
     parts, rows = flat_parts([feature.geometry for feature in features])
     if not np.isfinite(shapely.get_coordinates(parts)).all():
         raise UserError(f"{path} holds coordinates that are not numbers. Remove those features.")
@@ -300,7 +302,7 @@ def node(
         return [], False
     tolerance = TOLERANCE_DEGREES if in_degrees else TOLERANCE_UNITS
     level = np.array(levels or ["ground"] * len(lines))
-    deck = np.where(np.isin(level, SURFACE), "ground", level)
+    deck = np.where(np.isin(level, SURFACE), "ground", level)  # a motorway lies on the ground too
     max_overpasses = _max_overpasses(lines)
     lines, loose_ends = _ends_onto_vertices(lines, deck, tolerance)
 

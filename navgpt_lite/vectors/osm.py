@@ -106,9 +106,8 @@ class OsmLayer(VectorLayer):
 
     def unread(self) -> dict[str, int]:
         tagged: Any = osmium.FileProcessor(self._file()).with_filter(osmium.filter.EmptyTagFilter())
-        return {
-            UNREAD: sum(not (x.is_way() and any(map(x.tags.get, self.columns))) for x in tagged)
-        }
+        is_read = (one.is_way() and any(map(one.tags.get, self.columns)) for one in tagged)
+        return {UNREAD: sum(not read for read in is_read)}
 
     def elements(self, scratch: Path, ids: Collection[int] | None) -> Iterator[Element]:
         """Yield the file's XML: all of it, or at least the nodes and ways that have these ids."""
@@ -189,9 +188,8 @@ def overpass_xml(objects: list[dict[str, Any]]) -> bytes:
 
 def _element(kind: str, fields: Mapping[str, Any], children: Iterable[Element] = ()) -> Element:
     """Return the XML of an object as Overpass's JSON has it, with any `tags` after `children`."""
-    element = Element(
-        kind, {k: str(v) for k, v in fields.items() if not isinstance(v, list | dict)}
-    )
+    plain = {name: str(one) for name, one in fields.items() if not isinstance(one, list | dict)}
+    element = Element(kind, plain)
     tags = [Element("tag", k=key, v=str(value)) for key, value in fields.get("tags", {}).items()]
     element.extend([*children, *tags])
     return element
@@ -238,9 +236,8 @@ def _objects(export: Export, scratch: Path) -> Iterator[Element]:
             lowest += min([0, *(number for _, number in layer.edits)])
         else:
             export.lost[FOREIGN] += ilen(export.features_of(layer))
-    export.lost[UNJOINED] += sum(
-        len(x) for road, x in export.met.items() if road.layer not in shifts
-    )
+    unjoined = [junctions for road, junctions in export.met.items() if road.layer not in shifts]
+    export.lost[UNJOINED] += sum(map(len, unjoined))
     ids: dict[Point, int] = defaultdict(count(lowest - 1, -1).__next__)
     for layer, shift in shifts.items():
         yield from _copied(layer, export, ids, shift, scratch)

@@ -155,6 +155,8 @@ def _extent(shape: shapely.Geometry) -> str:
 
 
 class RoadPairing:
+    """Which road files label which images: one that is named after its image, or else all."""
+
     def __init__(self, files: list[RoadFile], images: list[Path], crs: CRS | None = None) -> None:
         indexes = {file.path: RoadIndex(file, crs) for file in files}
         self._several = len(images) > 1

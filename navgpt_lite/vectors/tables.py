@@ -302,10 +302,9 @@ class _Table:
             yield pa.record_batch([*columns, wkb], self.schema)
 
     def _rows(self) -> Iterator[tuple[dict[str, Any], shapely.Geometry | None]]:
+        shapes = SHAPES.get(self._suffix)
         for row, declared in self._export.rows():
-            if shapely.get_type_id(row.geometry or None) not in SHAPES.get(
-                self._suffix, range(-1, 8)
-            ):
+            if shapes and shapely.get_type_id(row.geometry or None) not in shapes:
                 self._export.lost["feature(s) with another kind of geometry, or none"] += 1
                 continue
             if row.geometry:
@@ -354,7 +353,7 @@ def read_pixel_csv(path: Path) -> dict[str, Lines]:
             f"line {rows.line_num} of {path} is not as in SpaceNet's tables ({error}). They start "
             "with ImageId,WKT_Pix, and each row has an image's name and a quoted LINESTRING."
         ) from None
-    lines = {name: [x for *_, x in to_lines(path, own, False)] for name, own in images.items()}
+    lines = {name: [x for *_, x in to_lines(path, own)] for name, own in images.items()}
     return {name: node(own, in_degrees=False)[0] for name, own in lines.items()}
 
 
