@@ -54,8 +54,9 @@ def map_keywords(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from navgpt_lite.mapping.batch import Batch, open_workers, plan
+    from navgpt_lite.mapping.batch import Batch, plan
     from navgpt_lite.mapping.region import MapOptions
+    from navgpt_lite.mapping.workers import open_workers
 
     # Mistakes in the arguments are reported before torch and the model load.
     if args.workers < 1:

@@ -16,7 +16,7 @@ TO_LONLAT = Transformer.from_crs(UTM, 4326, always_xy=True)
 
 def predictor(monkeypatch, capsys, load):
     """Return a function that runs the command, and gives its status, output and errors."""
-    monkeypatch.setattr("navgpt_lite.mapping.batch.load_in_worker", load)
+    monkeypatch.setattr("navgpt_lite.mapping.workers.load_in_worker", load)
     return lambda *argv: (main(["predict", "model", *argv]), *capsys.readouterr())
 
 

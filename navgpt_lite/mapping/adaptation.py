@@ -56,8 +56,8 @@ def adapt(
 ) -> tuple[Path, float]:
     """Return the adapter's folder, and the share of the hidden roads that it finds.
 
-    The folder is `output` with a digest of all that is learned from, so that the same call finds
-    it again or resumes, and no other call replaces it. Without `output` it is in the cache.
+    The folder is beside `output`, or else in the cache. Its name has a digest of all that is
+    learned from, so that the same call finds it again or resumes, and no other call replaces it.
     Raises `UserError` if the map teaches the model nothing.
     """
     plots = sample_plots(labels, HIDDEN_SHARE, PLOTS)
@@ -71,7 +71,7 @@ def adapt(
     plots += sample_plots(labels, 0, ROADLESS_PLOTS, with_roads=False)
     key = _digest(model, plots)
     work = cache_folder() / "adaptation" / key
-    folder = output.with_name(f"{output.name}-{key}") if output else work / "adapter"
+    folder = output.with_name(f"adapter-{key}") if output else work / "adapter"
     if not (folder.exists() or (work / NO_BETTER).exists()):
         log.info("Adapting the model to the known roads.")
         if best := _train_rounds(model, plots, work / "rounds", on_step):

@@ -1,57 +1,44 @@
-"""The work of `predict`: which images go into which files, who draws them, and writing them.
+"""The work of `predict`: which images go into which files, and writing them.
 
-Chunks are drawn in this process, in several or on a Dask cluster, and cached on disk. Roads are
-written as they are finished, and a bad image stops no other.
+Drawn chunks are cached on disk. Roads are written as they are finished, and a bad image stops no
+other.
 """
 
 import os
 import re
 import shutil
-import tempfile
-import threading
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Executor, Future
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from itertools import islice, product
-from operator import attrgetter, methodcaller
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any
 
 import shapely
 from more_itertools import peekable
 
-from navgpt_lite import processes
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.pairing import OVERLAY_SUFFIX, find_images, image_name, listed
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.mapping.mapper import Chunk, ChunkRoads, Mapper, is_tile
 from navgpt_lite.mapping.region import MapOptions, Region
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, MapCheck, Overlay, Summary
+from navgpt_lite.mapping.workers import Workers
 from navgpt_lite.roads.captions import write_caption
-from navgpt_lite.roads.types import Pixels, Prediction, Predictor, Prompt
+from navgpt_lite.roads.types import Prediction
 from navgpt_lite.terminal import log
 from navgpt_lite.vectors.export import SceneRoads
 from navgpt_lite.vectors.formats import check_output, check_scene, format_of, write_roads
-
-T = TypeVar("T")
-Work = Callable[[Predictor], T]
 
 REVIEW_SUFFIX = ".review"  # of the folder beside an output that a person has checked
 CHUNK_CACHE = ".navgpt-lite-chunks"
 CHUNKS_AHEAD = 512  # so that no worker waits while this process reads an overlay or writes a file
 MIN_PAUSE_S = 5  # between lines of progress
 PAUSE_SHARE = 1 / 50  # of the time so far, so that a long run logs some hundreds of lines
-RESUME = "Run the same command again: the finished chunks are kept."
-
-_FACTS = attrgetter("tile", "windows", "labels", "fingerprint", "recipe", "manifest", "source")
-_lock = threading.Lock()  # a Dask worker may have many threads, and it has one model
-_loaded: dict[str, Predictor] = {}  # that model, under the name of the run that loaded it
 
 
 @dataclass(frozen=True)
@@ -125,97 +112,6 @@ def check_names(jobs: list[Job], known: list[Path]) -> None:
         raise UserError(f"{clashes[0]} is the known map, which is never changed. Use another name.")
 
 
-class Workers:
-    """A `Predictor` whose model is loaded once in each worker. With no executor, that is here."""
-
-    def __init__(self, executor: Executor | None, count: int, dask_client: Any = None) -> None:
-        self._executor, self._count, self._client = executor, count, dask_client
-
-    def load(self, source: str | Path) -> Self:
-        """Draw with this MODEL from now on. A Path is a new folder, which a cluster is sent."""
-        self._name = str(source)
-        if self._client and isinstance(source, Path):
-            files = {path.name: path.read_bytes() for path in source.iterdir()}
-            (self._name,) = self._client.scatter([files], broadcast=True)
-        # A cluster outlives a run, and by the next one the model may have been trained further.
-        self._run, self.fingerprint = uuid.uuid4().hex, ""
-        loading = [self.start(_FACTS) for _ in range(self._count)]  # so that all load it at once
-        self.tile, self.windows, self.labels, self.fingerprint, *facts = loading[0]()
-        self.recipe, self.manifest, self.source = facts
-        return self
-
-    def start(self, work: Work[T], then: Callable[[T], T] = lambda same: same) -> Callable[[], T]:
-        """Return a function that waits for `then(work(model))`. `then` runs here, at once."""
-        task = partial(_with_model, load_in_worker, self._run, self.fingerprint, work)
-        if not self._executor:
-            return lambda: then(task(self._name))
-        finished: Future[T] = Future()
-
-        def finish(future: Future[T]) -> None:
-            try:
-                finished.set_result(then(future.result()))
-            except (Exception, CancelledError) as error:
-                finished.set_exception(error)
-
-        self._executor.submit(task, self._name).add_done_callback(finish)
-        return finished.result
-
-    def draw(
-        self, images: Iterable[Pixels], prompts: Iterable[Prompt] | None = None
-    ) -> list[Prediction]:
-        return self.start(methodcaller("draw", list(images), prompts and list(prompts)))()
-
-
-@contextmanager
-def open_workers(source: str, count: int, scheduler: str | None) -> Iterator[Workers]:
-    if not scheduler:
-        with processes.process_pool(count, RESUME) if count > 1 else nullcontext() as pool:
-            yield Workers(pool, count).load(source)
-        return
-    try:
-        from distributed import Client, KilledWorker
-
-        client = Client(scheduler, set_as_default=False)
-    except ImportError:
-        raise UserError("--scheduler needs Dask: pip install 'navgpt_lite[cluster]'") from None
-    except (OSError, ValueError) as error:
-        raise UserError(f"no Dask scheduler answers at {scheduler} ({error}). Start one.") from None
-    if (folder := Path(source).expanduser()).is_dir():
-        source = str(folder.absolute())
-    try:
-        with client:
-            if not (count := len(client.nthreads())):
-                log.info(f"Waiting for a worker to join {scheduler}.")
-            yield Workers(client.get_executor(pure=False), max(1, count), client).load(source)
-    except (KilledWorker, CancelledError) as error:
-        raise UserError(f"the cluster at {scheduler} gave up ({error}). {RESUME}") from None
-
-
-def load_in_worker(source: str) -> Predictor:
-    """Load a model, on the next of this machine's cards for each further worker."""
-    import torch
-
-    from navgpt_lite.adapters.adapter import load_model
-
-    if torch.cuda.is_available():
-        torch.cuda.set_device(processes.worker_number % torch.cuda.device_count())
-    return load_model(source)
-
-
-def _with_model(load: Callable, run: str, fingerprint: str, work: Work[T], name: Any) -> T:
-    with _lock:
-        if run not in _loaded:
-            _loaded.clear()
-            processes.tune_process()
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                for filename, content in name.items() if isinstance(name, dict) else ():
-                    Path(folder, filename).write_bytes(content)
-                _loaded[run] = load(name if isinstance(name, str) else folder)
-        if fingerprint not in ("", _loaded[run].fingerprint):
-            raise OSError(f"the workers do not all have the same {name}. Copy it to each again.")
-        return work(_loaded[run])
-
-
 class Batch:
     """The jobs of one call, with all their images opened."""
 
@@ -246,8 +142,7 @@ class Batch:
         if not self._jobs:
             return None
         first, self._report = self._jobs[0][0], report
-        adapter = first.overlay and first.overlay.with_name("adapter")
-        check = self._region.check(adapter, self._workers.load)
+        check = self._region.check(first.overlay)
         self._progress = AreaProgress([mapper.scene for _, own in self._jobs for mapper in own])
         self._queue = peekable(self._start_chunks())
         self._queue[:CHUNKS_AHEAD]  # looking at them starts them
@@ -269,10 +164,11 @@ class Batch:
                     self._write(job.merged, parts, merged=True)
         if table and first.roads:
             self._write(first.roads, table)
-        for folder in [] if self.faults else filter(None, (j.chunk_cache for j, _ in self._jobs)):
-            shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):  # another run may have chunks beside these
-                folder.parent.rmdir()
+        for job, _ in self._jobs:
+            if job.chunk_cache and not self.faults:
+                shutil.rmtree(job.chunk_cache, ignore_errors=True)
+                with suppress(OSError):  # another run may have chunks beside these
+                    job.chunk_cache.parent.rmdir()
         return check
 
     def _write(self, path: Path, parts: Iterable[SceneRoads], merged: bool = False) -> None:

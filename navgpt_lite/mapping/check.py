@@ -18,6 +18,7 @@ from scipy.ndimage import label, uniform_filter
 
 from navgpt_lite.imagery.scene import Scene, on_valid_ground, open_scene
 from navgpt_lite.mapping.mapper import Mapper, pixel_metres
+from navgpt_lite.mapping.workers import start
 from navgpt_lite.metrics import Network, length_beside
 from navgpt_lite.roads.conflation import REACH_M
 from navgpt_lite.roads.geometry import Points, length, split_at_junctions, to_pieces
@@ -92,12 +93,15 @@ def sample_plots(
 
 def run_trial(model: Predictor, plots: Sequence[Plot]) -> Trial:
     """Map each plot as `predict` would, with only its shown roads for a map."""
+    tile, started = TileSpec(model.tile.size_px, model.tile.resolution_m), []
+    for plot in plots:
+        mapper = Mapper(model, open_scene(plot.image, tile), list(map(Road, plot.shown)))
+        started.append((plot, mapper, [start(model, mapper.chunk(w).draw) for w in mapper.windows]))
     proposed, total_m = [], np.zeros(5)
-    for plot in track(plots, "Checking on the known roads"):
-        scene = open_scene(plot.image, TileSpec(model.tile.size_px, model.tile.resolution_m))
-        mapper = Mapper(model, scene, list(map(Road, plot.shown)))
-        proposed.append(mapper.roads().part.roads)
-        drawn = lines_of(proposed[-1])
+    for plot, mapper, chunks in track(started, "Checking on the known roads"):
+        (part,) = mapper.network(wait() for wait in chunks)
+        proposed.append(part.roads)
+        drawn = lines_of(part.roads)
         sides = plot.shown, lines_of(mapper.unseen), plot.hidden, drawn
         lengths_m = [plot.pixel_m * sum(map(length, lines)) for lines in sides]
         total_m += *lengths_m, metres_beside(plot.hidden, drawn, plot.pixel_m)
@@ -187,8 +191,8 @@ def _read_plot(labels: SceneLabels, box: list[int], hidden_share: float) -> Plot
     )
     # Roads are taken evenly from the shortest to the longest, which steadies the share found.
     lines.sort(key=length)
-    start = np.random.default_rng([len(lines), abs(left), abs(top)]).random()
-    is_hidden = np.diff((start + hidden_share * np.arange(len(lines) + 1)) // 1) > 0
+    phase = np.random.default_rng([len(lines), abs(left), abs(top)]).random()
+    is_hidden = np.diff((phase + hidden_share * np.arange(len(lines) + 1)) // 1) > 0
     # A line that doubles a shown one could never be proposed, so it stays shown too.
     pixel_m = pixel_metres(labels.scene)
     pieces, owners = to_pieces(lines, reach_px := REACH_M / pixel_m)

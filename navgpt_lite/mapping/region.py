@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -24,6 +24,7 @@ from navgpt_lite.imagery.scene import ImageSource, OutsideArea, Scene
 from navgpt_lite.mapping.check import SceneLabels, find_offset, run_trial, sample_plots
 from navgpt_lite.mapping.mapper import Mapper, pixel_metres
 from navgpt_lite.mapping.road_map import MapCheck, RoadMap
+from navgpt_lite.mapping.workers import Workers
 from navgpt_lite.roads.types import Point, Predictor, Roads
 from navgpt_lite.terminal import log
 from navgpt_lite.vectors import formats
@@ -35,8 +36,6 @@ from navgpt_lite.vectors.tables import read_tables, rows_as_layer
 MARGIN_M = 50  # a road this far beyond a scene may show in it, if it is wide or the map is offset
 MIN_OFFSET_M = 5  # a smaller one does no harm, so new roads stay where the imagery has them
 WARNED_ENLARGEMENT = 3  # imagery this many times as coarse as the model's gets a warning
-
-Loader = Callable[[Path], Predictor]
 
 
 class MapKeywords(TypedDict, total=False):
@@ -129,18 +128,20 @@ class Region:
     def mappers(self) -> list[Mapper]:
         return [mapper for group in self.groups for mapper in group]
 
-    def check(self, adapter: Path | None = None, load: Loader | None = None) -> MapCheck | None:
+    def check(self, output: Path | None = None) -> MapCheck | None:
         """Test the model on the known map, allow for the map's offset, and adapt if need be.
 
-        The mappers then draw with the result. `adapter` names a new adapter, and `load` opens it.
+        The mappers then draw with the result. A new adapter is saved beside `output`.
         """
         given, notes = self.model, []
         if not (self.known_map and self.mappers) or given.recipe.task == "presence":
             return None
-        offset = find_offset(plots := sample_plots(self._labels()))
-        offset_m, shift_m = offset and round(math.hypot(*offset), 1), (0.0, 0.0)
+        plots, shift_m = sample_plots(self._labels()), (0.0, 0.0)
+        offset = find_offset(plots)
+        offset_m = round(math.hypot(*offset), 1) if offset else None
         if offset and math.hypot(*offset) >= MIN_OFFSET_M:
-            self.remap(given, shift_m := offset)
+            shift_m = offset
+            self.remap(given, shift_m)
             plots = sample_plots(self._labels())
             notes.append(f"The map lies {offset_m:.0f} m off the imagery, and new roads follow it.")
         trial = run_trial(given, plots)
@@ -150,7 +151,7 @@ class Region:
         if self.options.min_confidence:
             notes.append("The check counts roads of any confidence, not only those that are kept.")
         check = MapCheck(trial.seen, trial.recall, offset_m, None, shift_m, notes)
-        return self._adapted(check, adapter, load) if trial.is_poor else check
+        return self._adapted(check, output) if trial.is_poor else check
 
     def _labels(self) -> list[SceneLabels]:
         known = ((one.scene, one.known_lines.lines) for one in self.mappers)
@@ -165,7 +166,7 @@ class Region:
                     scene = scene.shifted(tuple(np.divide(shift_m, pixel_metres(scene))))
                 mappers[number] = self._mapper(scene)
 
-    def _adapted(self, check: MapCheck, adapter: Path | None, load: Loader | None) -> MapCheck:
+    def _adapted(self, check: MapCheck, output: Path | None) -> MapCheck:
         given, notes = self.model, check.notes
         if check.seen is not None:
             notes.append(f"The given model sees {check.seen:.0%} of the known roads.")
@@ -179,11 +180,12 @@ class Region:
         from navgpt_lite.mapping.adaptation import adapt  # imports torch
 
         try:
-            folder, recall = adapt(given, self._labels(), adapter)
+            folder, recall = adapt(given, self._labels(), output)
         except UserError as reason:
             notes.append(f"It drew as it is, and may have missed many: {reason}")
             return check
-        self.remap((load or navgpt_lite.load_model)(folder))
+        load = given.load if isinstance(given, Workers) else navgpt_lite.load_model
+        self.remap(load(folder))
         notes.append(f"It was adapted to your map, and saved as the MODEL {folder}")
         return replace(check, recall=recall, adapted=folder)
 

@@ -33,7 +33,6 @@ from navgpt_lite.vectors.export import SceneRoads
 from navgpt_lite.vectors.formats import FORMATS, format_of, write_roads
 
 DECISIONS, LABELS, AREA = "decisions.sqlite", "labels.geojson", "ground.geojson"
-ADAPTER = "adapter"  # beside the output, where `predict` too saves and finds one
 SAMPLE_PX = 256  # of imagery, by which a saved district is recognised
 NOT_OURS = (
     "{} exists, and this review did not write it, or it has been edited since. It is not replaced. "
@@ -92,7 +91,7 @@ class Review(ExitStack):
         else:
             for path in self._job.outputs:  # so that an unfit format is refused before any work
                 self._write_output(path, [SceneRoads(one.scene, []) for one in region.mappers])
-            if check := region.check(self.out.with_name(ADAPTER)):
+            if check := region.check(self.out):
                 self.store.put("shift_m", check.shift_m)
                 self._note(check)
         for mapper, key in zip(region.mappers, drawn_with, strict=True):
@@ -164,12 +163,12 @@ class Review(ExitStack):
         # An adapter has trained on roads that are now hidden, so each Learn starts afresh.
         if (model := self._given_model).recipe.head != "pointer":
             raise UserError("Only the pointer head learns here. Ctrl-C says how to train others.")
-        labels, name = [], self.out.with_name(ADAPTER)
+        labels = []
         for one in self.districts:  # with no known map, only finished ground tells of its roads
             lines, rejected = lines_of(one.labels()), lines_of(one.having("rejected"))
             area = one.scene.footprint if one.known.lines else one.finished_area()
             labels.append(SceneLabels(one.scene, lines, rejected, area))
-        folder, recall = adapt(model, labels, name, partial(report, "Learning"))
+        folder, recall = adapt(model, labels, self.out, partial(report, "Learning"))
         self._region.remap(navgpt_lite.load_model(folder))
         drawn = {}
         for mapper in self._region.mappers:

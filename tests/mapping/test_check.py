@@ -262,10 +262,10 @@ class TestAdapting:
 def test_a_cluster_is_sent_the_files_of_a_new_model(tmp_path, monkeypatch):
     from painted import Diarist
 
-    from navgpt_lite.mapping.batch import open_workers
+    from navgpt_lite.mapping.workers import open_workers
 
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("navgpt_lite.mapping.batch.load_in_worker", Diarist)
+    monkeypatch.setattr("navgpt_lite.mapping.workers.load_in_worker", Diarist)
     for name in "given", "adapted":
         (tmp_path / name).mkdir()
         (tmp_path / name / "weights").write_text(name)

@@ -10,7 +10,7 @@ import pytest
 import shapely
 from painted import Diarist, paint, score_roads, street_grid
 from PIL import Image
-from predicting import ground_lines_in, in_lonlat, predictor, write_geotiff
+from predicting import ground_lines_in, in_lonlat, predictor, write_features, write_geotiff
 
 from navgpt_lite.cli import main
 from navgpt_lite.imagery.scene import Scene
@@ -22,9 +22,9 @@ SIDE = 500
 TOWN = split_at_junctions([road + road[:, ::-1] * (0.05, -0.05) for road in street_grid(SIDE, 110)])
 PIXELS = paint(TOWN, SIDE, SIDE)
 IN_SMALL_CHUNKS = """
-import sys, painted, navgpt_lite.cli, navgpt_lite.mapping.batch, navgpt_lite.roads.types
+import sys, painted, navgpt_lite.cli, navgpt_lite.mapping.workers, navgpt_lite.roads.types
 navgpt_lite.roads.types.BATCH_TILES = 4
-navgpt_lite.mapping.batch.load_in_worker = painted.Diarist
+navgpt_lite.mapping.workers.load_in_worker = painted.Diarist
 navgpt_lite.cli.main(sys.argv[1:])
 """
 
@@ -133,6 +133,24 @@ def test_workers_are_drawing_before_the_overlays_imagery_is_read(predict, monkey
 
     monkeypatch.setattr(Scene, "read_reduced", read_reduced)
     assert predict("town.tif", "--out", "roads.geojson", "--workers", "2")[0] == 0
+
+
+class Partner(Diarist):
+    """It finishes no drawing until another process has begun one."""
+
+    def draw(self, images, prompts=None):
+        answers, deadline = super().draw(images, prompts), time.monotonic() + 60
+        while len(set(noted("draws"))) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        return answers
+
+
+def test_two_workers_share_the_check_and_give_the_same_figures(predict, monkeypatch, capsys):
+    write_features("map.geojson", [in_lonlat(line) for line in TOWN[2:]])
+    argv = "town.tif", "--known", "map.geojson", "--out", "new.geojson", "--json"
+    shared = predictor(monkeypatch, capsys, Partner)(*argv, "--workers", "2")[1]
+    assert shared == predict(*argv)[1] and json.loads(shared)["recall"] > 0.8
 
 
 def test_a_killed_worker_is_explained_and_the_same_command_resumes(predict):
