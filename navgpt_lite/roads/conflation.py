@@ -7,6 +7,7 @@ It meets only roads on the ground: a bridge, a tunnel or a motorway only where t
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -110,14 +111,13 @@ class KnownLines:
             found[point] = [Junction(road, ends(road.line).index(point) * (len(road.line) - 1))]
         return found
 
-    def clearances(self, lines: Lines) -> NDArray[np.float64]:
-        """Return how far each line gets from all that is mapped."""
-        pieces, owners = geometry.to_pieces(lines, self.reach_px / 2)
-        probes, farthest_px = shapely.points(pieces.reshape(-1, 2)), np.zeros(len(lines))
+    def lead_away(self, lines: Lines, needed_px: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Say of each line whether some point of it is its `needed_px` from all that is mapped."""
+        dense = shapely.segmentize(to_shapely(lines), self.reach_px / 2)
+        probes, owners = shapely.get_coordinates(dense, return_index=True)
         tree = shapely.STRtree(to_shapely(self.mapped))
-        gaps_px = tree.query_nearest(probes, return_distance=True, all_matches=False)[1]
-        np.maximum.at(farthest_px, owners.repeat(2), gaps_px)
-        return farthest_px
+        near = tree.query(shapely.points(probes), "dwithin", needed_px[owners])[0]
+        return np.isin(np.arange(len(lines)), np.delete(owners, near)) | (needed_px == 0)
 
     def landings(self, lines: Lines) -> dict[Point, Point]:
         """Return where each dead end of `lines` meets a known road, if it is near enough to."""
@@ -275,12 +275,12 @@ def _attached(roads: Roads, targets: dict[Point, Point], known: KnownLines) -> R
 
 def _pruned(roads: Roads, known: KnownLines) -> Roads:
     """Drop what never gets clear of the known roads: their far lanes, and driveways."""
-    (joined, free), kept, dropped = _classify_nodes(roads, known), Roads(), Roads()
-    for road, clearance_px in zip(roads, known.clearances(lines_of(roads)), strict=True):
-        tips = ends(road.line)
+    (joined, free), needed = _classify_nodes(roads, known), []
+    for tips in map(ends, lines_of(roads)):
         is_detour = joined.issuperset(tips) and known.dead_ends.keys().isdisjoint(tips)
-        needed = SHOULDER if is_detour else 0 if free.isdisjoint(tips) else STUB
-        (kept if clearance_px >= needed * known.reach_px else dropped).append(road)
+        needed.append(SHOULDER if is_detour else 0 if free.isdisjoint(tips) else STUB)
+    is_clear = known.lead_away(lines_of(roads), np.multiply(needed, known.reach_px))
+    kept, dropped = list(compress(roads, is_clear)), compress(roads, ~is_clear)
     return merge_at(kept, (end for end in degrees(lines_of(dropped)) if end not in joined))
 
 
