@@ -259,7 +259,7 @@ class Mapper:
         roads = conflate(drawn, others, self._overpasses).roads
         tree = shapely.STRtree(to_shapely(lines_of(roads)))
         nearest = tree.query_nearest(here, CLICK_REACHES * others.reach_px, all_matches=False)
-        return [roads[number] for number in nearest]
+        return [self._calibrated(roads[number]) for number in nearest]
 
     def lines_with(self, more: Lines) -> KnownLines:
         """Return the known roads and `more`, for other roads to be joined to."""

@@ -73,7 +73,9 @@ class MapOptions:
         known, aoi = formats.find_road_files(given.pop("known", None) or []), given.pop("aoi", None)
         if not known and (given.get("layer") or given.get("where")):
             raise UserError("--layer and --where choose known roads. Name those with --known.")
-        area = formats.read_area(aoi, crs=given.get("crs")) if aoi else None
+        area = None
+        if aoi is not None and str(aoi):  # it may be an array, as geopandas gives its bounds
+            area = formats.read_area(aoi, crs=given.get("crs"))
         return cls(known, aoi=area, **given)  # type: ignore[arg-type, misc]
 
 

@@ -6,6 +6,7 @@ Beside the output is a folder, OUT.review, with the decisions and with labels fo
 import asyncio
 import hashlib
 import os
+import shutil
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -62,6 +63,8 @@ class Review(ExitStack):
         for path in self._job.outputs:
             if format_of(path) and path.exists() and not self.folder.exists():
                 raise UserError(NOT_OURS.format(path))
+        if not self.folder.exists():
+            self.callback(self._remove_if_unused)
         try:
             self.enter_context(FileLock(self.folder / "lock", blocking=False))
         except Timeout:
@@ -70,6 +73,8 @@ class Review(ExitStack):
 
     def propose(self, model: Predictor) -> None:
         """Check the model and map each scene as `predict` does, unless an earlier run has."""
+        if model.recipe.task == "presence":
+            raise UserError(f"there are no roads to review: {NOTHING_DRAWN}")
         region = self._region = Region(model, [self._job.images], self._options)
         drawn_with = {self._key(one.scene): _fingerprint(one) for one in region.mappers}
         if self.store.rows.keys() - drawn_with:
@@ -97,9 +102,7 @@ class Review(ExitStack):
         for mapper, key in zip(region.mappers, drawn_with, strict=True):
             self.districts.append(district := District(mapper, self.store, key))
             if key not in self.store.rows:
-                if (found := mapper.roads()).unlocated:
-                    raise UserError(NOTHING_DRAWN)
-                district.propose(found.part.roads, drawn_with=drawn_with[key])
+                district.propose(mapper.roads().part.roads, drawn_with=drawn_with[key])
         self.write()
         self.callback(self.write)
 
@@ -141,7 +144,8 @@ class Review(ExitStack):
         """Say what was saved, what is left, and how to train on it."""
         verdicts = Counter(road.verdict for one in self.districts for road in one.row_ids)
         lines = [f"{self.out} has the {counted(verdicts['accepted'], 'accepted road')}."]
-        lines += [f"{self.merged} has them and the known roads."] * bool(self.merged)
+        if self.merged:
+            lines.append(f"{self.merged} has them and the known roads.")
         flags = Counter(flag.kind for one in self.districts for flag in one.flags(True))
         lines.append(
             f"Still flagged among them: {counted(flags['island'], 'island')} and "
@@ -151,6 +155,11 @@ class Review(ExitStack):
         if has_labels and any(one.finished_area() for one in self.districts):
             lines += ["To train on the ground that you finished:", *self._commands(model)]
         return "\n".join(lines)
+
+    def _remove_if_unused(self) -> None:
+        """A start that failed leaves no folder, which would keep `predict` from the output."""
+        if not (self.store.rows or any(map(Path.exists, self._job.outputs))):
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def _adapt_and_draw(self) -> tuple[MapCheck, dict[Mapper, Roads]]:
         from navgpt_lite.mapping.adaptation import adapt  # imports torch

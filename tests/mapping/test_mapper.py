@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 from painted import Tracer, lines, paint, sample_of, score_roads, street_grid
-from predicting import write_geotiff
+from predicting import in_lonlat, write_geotiff
 
 from navgpt_lite.imagery.scene import open_scene
 from navgpt_lite.mapping.mapper import Mapper
@@ -113,6 +113,20 @@ def test_a_traced_road_is_the_one_clicked_and_ends_on_the_roads_around(max_strid
     (x0, y0), (x1, y1) = sorted(ends(road.line), key=lambda end: end[1])
     assert (x0, x1) == pytest.approx((260, 260), abs=3) and (y0, y1) == pytest.approx((200, 280))
     assert mapper.trace((60, 60)) == mapper.trace((-50, 200)) == []
+
+
+def test_a_traced_road_has_the_calibrated_confidence_of_a_mapped_one():
+    tracer = Tracer()
+    tracer.manifest = {}
+    mapper = Mapper(tracer, open_scene(paint(TILE_ROAD, 128, 128), tracer.tile))
+    assert [road.confidence for road in mapper.trace((60, 40))] == mapper.roads().confidence
+
+
+def test_an_area_may_be_an_array_of_bounds(tmp_path):
+    write_geotiff(tmp_path / "town.tif", paint(TILE_ROAD, 128, 128))
+    bounds = in_lonlat(np.array([(20.0, 100), (80, 10)])).ravel()
+    (length_m,) = map_roads(Tracer(), tmp_path / "town.tif", aoi=bounds).lengths
+    assert length_m == pytest.approx(60, abs=4)
 
 
 def test_an_overlay_has_the_imagerys_detail_unless_it_is_huge(monkeypatch, tmp_path):

@@ -340,3 +340,18 @@ def test_an_output_that_cannot_serve_is_refused_before_mapping(options, message)
     with pytest.raises(UserError, match=message), reviewing(model=lambda: model, **options):
         pass
     assert not model.batches
+
+
+@pytest.mark.parametrize(
+    ("model", "known", "message"),
+    [
+        (partial(Tracer, task="presence"), None, "no roads to review"),
+        (Forgetful, "elsewhere.geojson", "elsewhere.geojson"),
+    ],
+)
+def test_a_start_that_fails_leaves_nothing_in_the_way_of_predict(model, known, message):
+    write_features("elsewhere.geojson", [in_lonlat(MAIN + 50_000)])
+    before = set(Path().iterdir())
+    with pytest.raises(UserError, match=message), reviewing("town.tif", known=known, model=model):
+        pass
+    assert set(Path().iterdir()) == before and plan(["town.tif"], "new.geojson", None, [])
