@@ -113,10 +113,10 @@ class KnownLines:
 
     def lead_away(self, lines: Lines, needed_px: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Say of each line whether some point of it is its `needed_px` from all that is mapped."""
-        dense = shapely.segmentize(to_shapely(lines), self.reach_px / 2)
-        probes, owners = shapely.get_coordinates(dense, return_index=True)
-        tree = shapely.STRtree(to_shapely(self.mapped))
-        near = tree.query(shapely.points(probes), "dwithin", needed_px[owners])[0]
+        pieces, owners = geometry.to_pieces(lines, self.reach_px / 2)
+        probes, owners = shapely.points(pieces.reshape(-1, 2)), owners.repeat(2)
+        just_under_px = np.nextafter(needed_px[owners], 0)
+        near = shapely.STRtree(to_shapely(self.mapped)).query(probes, "dwithin", just_under_px)[0]
         return np.isin(np.arange(len(lines)), np.delete(owners, near)) | (needed_px == 0)
 
     def landings(self, lines: Lines) -> dict[Point, Point]:
@@ -213,11 +213,12 @@ def _linked_across(roads: Roads, known: KnownLines) -> Roads:
         link, step = shapely.LineString(tips[[a, b]]), tips[b] - tips[a]
         aside_px = math.dist(step, max(0, step @ ahead[a]) * ahead[a])
         faces = ahead[a] @ ahead[b] < -AHEAD_COSINE and aside_px < reach_px
+        if not (faces and owners[a] != owners[b] and taken.isdisjoint((a, b))):
+            continue
         # Streets that stop well short of a motorway on each side may really be severed by it.
         above = known.apart.query(link, "dwithin", SAME_NODE * reach_px)
         is_hidden = (~known.is_motorway[above] | (link.length < reach_px)).any()
-        is_clear = not len(known.level_crossings([tips[[a, b]]]))
-        if faces and is_hidden and is_clear and owners[a] != owners[b] and taken.isdisjoint((a, b)):
+        if is_hidden and not len(known.level_crossings([tips[[a, b]]])):
             taken |= {a, b}
             links.append(roads[owners[a]].along(tips[[a, b]]))
     return merge_at(roads + links, degrees(lines_of(links)))
