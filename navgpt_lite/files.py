@@ -25,6 +25,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or user_cache / "navgpt_lite").expanduser()
 
 
+def expanded(path: str | Path) -> Path:
+    """Expand a leading ~ as shells do: one that names no user stays, where pathlib would raise."""
+    return Path(os.path.expanduser(path))
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a scratch path of the same name; the file or folder made there becomes `target`.

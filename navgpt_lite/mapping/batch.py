@@ -22,6 +22,7 @@ import shapely
 from more_itertools import peekable
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.files import expanded
 from navgpt_lite.imagery.pairing import OVERLAY_SUFFIX, find_images, image_name, listed
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.mapping.mapper import Chunk, ChunkRoads, Mapper, is_tile
@@ -69,7 +70,7 @@ def plan(paths: list[str], out: str | None, merged: str | None, known: list[Path
     images = find_images(paths)
     if not (given := out or merged):
         return [Job([image]) for image in images]
-    target, whole = Path(given).expanduser(), Path(merged).expanduser() if merged else None
+    target, whole = expanded(given), expanded(merged) if merged else None
     stems = [Path(image_name(image)).stem for image in images]
     is_folder = out and (target.is_dir() or not target.suffix or out.endswith(os.sep))
     if is_folder or (format_of(target).many_images and len(images) > 1):

@@ -17,6 +17,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from navgpt_lite.errors import UserError
+from navgpt_lite.files import expanded
 from navgpt_lite.imagery.scene import Scene
 from navgpt_lite.mapping.seams import PixelBox
 from navgpt_lite.roads.captions import write_caption
@@ -202,7 +203,7 @@ class RoadMap:
 
     def save(self, path: str | Path, *, merged: bool = False) -> None:
         """Write the roads or their overlay, by the suffix. `merged` adds the known roads."""
-        path = Path(path).expanduser()
+        path = expanded(path)
         if self.unlocated:
             raise UserError(NOTHING_DRAWN)
         if format_of(path).is_picture:

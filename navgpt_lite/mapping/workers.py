@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 from navgpt_lite import processes
 from navgpt_lite.errors import UserError
+from navgpt_lite.files import expanded
 from navgpt_lite.roads.types import Pixels, Prediction, Predictor, Prompt
 from navgpt_lite.terminal import log
 
@@ -86,7 +87,7 @@ def open_workers(source: str, count: int, scheduler: str | None) -> Iterator[Wor
         raise UserError("--scheduler needs Dask: pip install 'navgpt_lite[cluster]'") from None
     except (OSError, ValueError) as error:
         raise UserError(f"no Dask scheduler answers at {scheduler} ({error}). Start one.") from None
-    if (folder := Path(source).expanduser()).is_dir():
+    if (folder := expanded(source)).is_dir():
         source = str(folder.absolute())
     try:
         with client:

@@ -6,10 +6,10 @@ Example: navgpt-lite review starter town.tif --known town.osm.pbf --out new.geoj
 import argparse
 import importlib.util
 import secrets
-from pathlib import Path
 
 import navgpt_lite
 from navgpt_lite.errors import UserError, printable
+from navgpt_lite.files import expanded
 from navgpt_lite.predict import add_map_arguments, map_keywords
 
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from navgpt_lite.review.server import listen, serve
 
     options = MapOptions.of(**map_keywords(args))
-    out, merged = (path and Path(path).expanduser() for path in (args.out, args.merged))
+    out, merged = expanded(args.out), expanded(args.merged) if args.merged else None
     with listen(args.port) as socket, Review(args.images, out, merged, options) as review:
         review.propose(navgpt_lite.load_model(args.model))
         port, token = socket.getsockname()[1], secrets.token_hex(16)

@@ -100,6 +100,11 @@ def test_a_folder_can_be_mapped_into_itself_twice(predict, tmp_path):
     }
 
 
+def test_a_tilde_that_names_no_user_is_part_of_the_name(predict, tmp_path):
+    assert predict("scene.png", "--out", "~roads.geojson")[0] == 0
+    assert (tmp_path / "~roads.geojson").exists()
+
+
 def test_a_presence_model_gives_a_caption_and_explains_the_missing_file(predict, tmp_path):
     assert predict("scene.png", task="presence")[:2] == (0, "Found a road\n")
     status, out, err = predict("tile.png", "--out", "roads.geojson", task="presence")
