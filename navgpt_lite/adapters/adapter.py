@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from navgpt_lite.errors import UserError
 from navgpt_lite.files import scratch_beside
 from navgpt_lite.model.digits import CaptionHead
-from navgpt_lite.model.encoders.encoder import LORA_GAIN, Preprocessing, open_encoder
+from navgpt_lite.model.encoders.encoder import ENCODER_LORA_SCALE, Preprocessing, open_encoder
 from navgpt_lite.model.hub import MANIFEST, STARTER, Repo, is_local, open_model, open_repo
 from navgpt_lite.model.lm import LORA_SCALE, Style
-from navgpt_lite.model.pointer.head import from_format_1
 from navgpt_lite.model.road_model import RoadModel, open_bases
 from navgpt_lite.model.vlm import VisionLanguageModel
 from navgpt_lite.model.weights import check_fit, match_names, read_tensors, save_tensors
@@ -223,7 +222,7 @@ class SavedModel:
             elif filename == LORA:
                 _add_lora(lm.lora_layers() if self.recipe.lora_rank else {}, path, LORA_SCALE)
             else:
-                _add_lora(encoder.lora_layers(encoder.network), path, LORA_SCALE * LORA_GAIN)
+                _add_lora(encoder.lora_layers(encoder.network), path, ENCODER_LORA_SCALE)
         return model
 
     def _check_bases(self) -> None:
@@ -243,7 +242,7 @@ class SavedModel:
 
 
 def _restore(slots: dict[str, Tensor], path: Path, may_grow: bool) -> None:
-    saved = match_names(from_format_1(read_tensors(path)), slots, for_training=True)
+    saved = match_names(read_tensors(path), slots, for_training=True)
     if may_grow:
         slots = {key: slots[key][: len(saved[key])] for key in slots.keys() & saved.keys()}
     check_fit(str(path), saved, slots)

@@ -45,8 +45,8 @@ def check_push(recipe: ModelRecipe | None, repo_id: str, public: bool = False) -
             "or publish it with --public (in a recipe, push.public=true)."
         )
     files = {file.rfilename for file in there.siblings or []} - {".gitattributes"}
-    if MANIFEST in files:
-        return files & read_manifest(open_repo(repo_id)).files.keys()
+    if MANIFEST in files:  # @main, since a folder here may have the repo's name
+        return files & read_manifest(open_repo(f"{repo_id}@main")).files.keys()
     if files:
         raise UserError(f"{repo_id} holds files that are not a model of ours. Choose another name.")
     return set()

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from os.path import expanduser  # pathlib's raises for a typo such as ~models/roads
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ class Repo:
 
 def open_repo(name: str, first: tuple[str, ...] = CONFIGS) -> Repo:
     """Resolve a folder, `owner/name` or `owner/name@revision`, fetching only the files `first`."""
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := Path(expanduser(name))).is_dir():
         return Repo(name, folder.resolve())
     repo_id, _, revision = name.partition("@")
     with explaining(name), disable_progress_bars():
@@ -106,7 +107,7 @@ def open_repo(name: str, first: tuple[str, ...] = CONFIGS) -> Repo:
 
 def open_model(source: str | Path) -> Repo:
     """Resolve a MODEL. A mistyped `runs/cpu` must not become a stranger's repo of that name."""
-    path = Path(source).expanduser()
+    path = Path(expanduser(source))
     if source == STARTER.name:
         return open_repo(f"./{source}") if path.is_dir() else Repo(STARTER.name, STARTER)
     if not path.exists() and "@" not in path.name and path.parent.is_dir():
@@ -125,12 +126,12 @@ def location(name: str) -> str:
 def is_local(name: str) -> bool:
     """Whether a base model's name in a recipe could mean a path on this machine."""
     path = Path(location(name))
-    return path.is_absolute() or path.expanduser().exists()
+    return path.is_absolute() or Path(expanduser(path)).exists()
 
 
 def open_file(name: str) -> tuple[Repo, str]:
     """Resolve a local file, or `owner/name[@revision]/file` on the Hub, without fetching it."""
-    if (path := Path(name).expanduser()).is_file():
+    if (path := Path(expanduser(name))).is_file():
         return open_repo(str(path.parent)), path.name
     if path.is_absolute() or len(path.parts) < 3:
         raise UserError(f"{name} is neither a file nor a file on the Hub (owner/name/file).")

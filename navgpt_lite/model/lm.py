@@ -321,11 +321,13 @@ def use_liger(decoder: Any, device: torch.device) -> bool:
     return True
 
 
-def attach_lora(model: nn.Module, rank: int, targets: str | list[str] = "all-linear") -> None:
+def attach_lora(
+    model: nn.Module, rank: int, targets: str | list[str] = "all-linear", scale: int = LORA_SCALE
+) -> None:
     """Wrap the layers that `targets` names, and freeze all else. LoRA is in float32."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    config = LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=targets)
+    config = LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=targets)
     layer: Any
     for layer in inject_adapter_in_model(config, model).modules():
         if hasattr(layer, "lora_A"):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -121,7 +122,7 @@ class VisionLanguageModel(LanguageModel):
 
         def logits(hidden: Tensor) -> Tensor:
             output.last_hidden_state = hidden[None]
-            with _replacing_forward(self.model.base_model, lambda *_, **__: output):
+            with patch.object(self.model.base_model, "forward", lambda *_, **__: output):
                 return self.model(**inputs).logits.squeeze(0)
 
         return output.last_hidden_state, logits
@@ -141,26 +142,16 @@ class VisionLanguageModel(LanguageModel):
             sizes = [one.numel() // len(shown) for one in seen]
             return shown[:, sum(sizes[:-1]) : sum(sizes)].reshape_as(features)
 
+        def pass_on(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+            return hidden_states
+
         with ExitStack() as undo:
             for module in self.projections.values():
                 undo.enter_context(_change_inputs(module, intercept))
             for layer in chain(*(part.modules() for part in parts)):
                 if isinstance(layer, transformers.GradientCheckpointingLayer):
-                    undo.enter_context(_replacing_forward(layer, _skipped_layer))
+                    undo.enter_context(patch.object(layer, "forward", pass_on))
             yield seen
-
-
-def _skipped_layer(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-    return hidden_states
-
-
-@contextmanager
-def _replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    original, module.forward = module.forward, forward
-    try:
-        yield
-    finally:
-        module.forward = original
 
 
 def load_vlm(name: str, weights: bool = True, prompt: str | None = None) -> VisionLanguageModel:

@@ -24,7 +24,9 @@ from navgpt_lite.model.hub import Repo
 NAMES_SHOWN = 3
 GATED_PARTS = ("weights_in", "gate_proj", "up_proj")
 GATED_MLP = re.compile(rf"\.mlp\.({'|'.join(GATED_PARTS)})\.")
+FORMAT_1_TOKEN = "head.sight."  # of the pointer, which then had no label rate
 RENAMED = (
+    (FORMAT_1_TOKEN, "head.token."),
     (".attention.attention.query.", ".attention.q_proj."),
     (".attention.attention.key.", ".attention.k_proj."),
     (".attention.attention.value.", ".attention.v_proj."),
@@ -67,8 +69,7 @@ def load_pretrained(
     model_class: Any, repo: Repo, is_unused: Callable[[str], bool], **options: Any
 ) -> Any:
     """Return a frozen model. A tensor that it lacks is an error, unless `is_unused`."""
-    for path in repo.weights():
-        read_tensors(path)  # only maps the file, and names it if it is damaged
+    read_tensors(*repo.weights())  # only maps the files, and names one that is damaged
     with quietly():
         model, report = model_class.from_pretrained(
             None if "state_dict" in options else repo.folder,
@@ -93,8 +94,12 @@ def beyond_layers(key: str, layers: int) -> bool:
     return index is not None and int(index[1]) >= layers
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Map a weight file into memory. A torch file may hold only tensors, so it runs no code."""
+def read_tensors(*paths: Path) -> dict[str, Tensor]:
+    """Map weight files into memory. A torch file may hold only tensors, so it runs no code."""
+    return {key: tensor for path in paths for key, tensor in _read_file(path).items()}
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
@@ -143,11 +148,11 @@ def fill(module: nn.Module, tensors: dict[str, Tensor], name: str) -> None:
 def match_names(
     tensors: dict[str, Tensor], names: Collection[str], for_training: bool = False
 ) -> dict[str, Tensor]:
-    """Return stored weights, LoRA or moments under the `names` that this transformers gives them.
+    """Return stored weights, LoRA or moments under the `names` that they have today.
 
-    After 5.17, it renamed DINOv2's layers, and split DINOv2-giant's `weights_in` in two.
+    After 5.17, transformers renamed DINOv2's layers, and split DINOv2-giant's `weights_in` in two.
     """
-    matched = {}
+    matched = {"head.label_rate": torch.zeros(1)} if f"{FORMAT_1_TOKEN}weight" in tensors else {}
     for name, tensor in tensors.items():
         fused, gate, up = (GATED_MLP.sub(f".mlp.{part}.", name) for part in GATED_PARTS)
         if name not in names and name == fused and gate in names:

@@ -29,7 +29,6 @@ from navgpt_lite.errors import UserError
 from navgpt_lite.files import replacing
 from navgpt_lite.model.device import pick_device, pick_dtype
 from navgpt_lite.model.head import Example, Features
-from navgpt_lite.model.pointer.head import from_format_1
 from navgpt_lite.model.weights import check_fit, is_whole, match_names, open_tensors, save_tensors
 from navgpt_lite.processes import usable_cores
 from navgpt_lite.recipe import TrainRecipe
@@ -123,7 +122,7 @@ class TrainingState:
                 kind, _, name = key.partition("/")
                 groups.setdefault(kind, {})[name] = value
         for kind, values in groups.items():
-            groups[kind] = match_names(from_format_1(values), self.weights, for_training=True)
+            groups[kind] = match_names(values, self.weights, for_training=True)
         weights, self.best = groups.pop("weight", {}), groups.pop("best", {})
         check_fit(str(path), weights, self.weights)
         self.set_weights(weights)

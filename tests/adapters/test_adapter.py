@@ -184,6 +184,7 @@ def test_an_adapter_keeps_to_its_bases_revisions_and_loads_offline(
         ("meta/absent", "nor a repo on the Hub"),
         ("meta/gated@v9", "no such revision"),
         ("runs/of/mine", "neither a folder nor a Hub id"),
+        ("~models/mine", "neither a folder nor a Hub id"),
         ("meta/offline", "the Hub cannot be reached"),
     ],
 )

@@ -104,6 +104,15 @@ def test_push_scores_the_model_on_a_dataset_for_its_card(run, hub, tmp_path):
     assert "| parse_rate | 1.000 |" in hub.repos[REPO].files["README.md"].decode()
 
 
+def test_a_folder_with_the_repos_name_does_not_hide_the_files_to_replace(
+    run, hub, tmp_path, monkeypatch
+):
+    push_model(run, REPO)
+    monkeypatch.chdir(tmp_path)
+    push_model(merge_model(run, REPO), REPO)
+    assert "adapter_config.json" not in hub.repos[REPO].files
+
+
 def test_a_second_push_replaces_the_first_and_is_public_only_when_asked(run, hub, tmp_path, capsys):
     assert main(["push", str(run), REPO]) == 0
     save_adapter(new_model(*BASES), tmp_path / "no lora")

@@ -1,5 +1,6 @@
 """Whole vision-language models, held to stock transformers and peft."""
 
+import gc
 import json
 import math
 import os
@@ -7,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import weakref
 from functools import cache
 
 import peft
@@ -167,6 +169,16 @@ def test_the_loss_is_of_the_logits_as_the_family_scales_them(base, monkeypatch):
     assert our_loss(model) == pytest.approx(tokens * math.log(model.lm.config.vocab_size))
 
 
+def test_the_model_that_encoded_is_freed_before_the_one_that_trains_is_loaded(base, request):
+    encoder = new_model(base("llava"), weights=False).encoder
+    encoder(IMAGES, ["patches"])
+    layer = weakref.ref(encoder.network.model.get_decoder().layers[0])
+    request.addfinalizer(gc.enable)
+    gc.disable()  # a collection may be a long way off
+    encoder.release()
+    assert layer() is None
+
+
 def test_a_processor_that_crops_is_made_to_show_the_whole_tile(base):
     model, edged = new_model(base("llava")), IMAGES[0].copy()
     edged[:, :4] = 255
@@ -201,11 +213,15 @@ def test_a_model_with_no_projection_to_train_is_refused_when_planning(base, monk
         new_model(base("llava"), weights=False)
 
 
-def test_llama_4_is_refused_before_its_weights(hub, tmp_path):
+def test_llama_4_is_refused_before_its_weights_and_any_data(hub, tmp_path):
     hub.add("maker/vlm", write_vlm(tmp_path / "base", "llama4"))
-    with pytest.raises(UserError, match="maker/vlm cannot be trained on cached features"):
+    message = "maker/vlm.* cannot be trained on cached features"
+    with pytest.raises(UserError, match=message):
         new_model("maker/vlm")
+    with pytest.raises(UserError, match=message):
+        train_model("vlm", "model.vlm=maker/vlm", "data.path=synthetic", f"output={tmp_path}/run")
     assert ("maker/vlm", "model.safetensors") not in hub.downloads
+    assert not (tmp_path / "run").exists()
     vlm = load_vlm("maker/vlm")  # the checkpoint is sound, and chat may still ask it
     assert vlm.model(**vlm.inputs(vlm.prompter.text("?"), IMAGES[:1])).logits.isfinite().all()
 

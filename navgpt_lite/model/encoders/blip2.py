@@ -85,13 +85,9 @@ class Blip2Encoder(Encoder):
         return qformer
 
     def _fill(self, module: nn.Module, prefixes: tuple[str, ...]) -> None:
-        tensors = {
-            key: tensor
-            for path in self.repo.weights(prefixes)
-            for key, tensor in read_tensors(path).items()
-            if key.startswith(prefixes) and not TEXT_ONLY.match(key)
-        }
-        fill(module, tensors, self.repo.name)
+        found = read_tensors(*self.repo.weights(prefixes))
+        wanted = [key for key in found if key.startswith(prefixes) and not TEXT_ONLY.match(key)]
+        fill(module, {key: found[key] for key in wanted}, self.repo.name)
 
     def _encode(self, network: Any, pixels: Tensor, feature_names: Sequence[str]) -> Features:
         seen = network.vision_model(pixels, output_hidden_states="patches" in feature_names)

@@ -86,7 +86,7 @@ class ClipEncoder(Encoder):
             sizes = model["embed_dim"], model["vision_cfg"], {"layers": 1}  # the last is the text's
             tower = open_clip.CLIP(*sizes, model.get("quick_gelu", False)).visual.to(self.dtype)
         if weights:
-            found = read_tensors(self.weight_files()[0]).items()
+            found = read_tensors(*self.weight_files()).items()
             named = ((key.removeprefix("module."), tensor) for key, tensor in found)
             ours = {key.removeprefix(TOWER): t for key, t in named if key.startswith(TOWER)}
             fill(tower, ours, self.source)

@@ -3,6 +3,7 @@
 Opening one reads only its configuration. Its weights load on first use.
 """
 
+import gc
 import hashlib
 import json
 import math
@@ -31,7 +32,7 @@ from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.types import Pixels
 
 ENCODER_BATCH = 8  # tiles; on a CPU, more at once are slower
-LORA_GAIN = 1 / 2  # of the usual scale, so that the encoder learns more slowly than the head
+ENCODER_LORA_SCALE = 1  # half the usual, so that the encoder learns more slowly than the head
 
 
 @dataclass(frozen=True)
@@ -113,11 +114,7 @@ class Encoder(ABC):
     def attach_lora(self, rank: int, weights: bool = True) -> nn.Module:
         """Give the network LoRA, and return it."""
         network = self.network if weights else self.load(weights=False)
-        attach_lora(network, rank, list(self.lora_layers(network)))
-        layer: Any
-        for layer in network.modules():
-            if hasattr(layer, "lora_A"):
-                layer.set_scale("default", LORA_GAIN)
+        attach_lora(network, rank, list(self.lora_layers(network)), ENCODER_LORA_SCALE)
         return network
 
     def for_mapping(self) -> "Encoder":
@@ -127,7 +124,9 @@ class Encoder(ABC):
     def release(self) -> None:
         """Free the weights, until the next call. Those with LoRA stay."""
         self._network = self._network if self._is_tuned else None
-        torch.cuda.empty_cache()
+        if self.device.type == "cuda":
+            gc.collect()  # layers that were given Liger's kernels refer to themselves
+            torch.cuda.empty_cache()
 
     @property
     def pinned(self) -> str:

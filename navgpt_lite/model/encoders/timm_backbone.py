@@ -51,7 +51,7 @@ class TimmEncoder(Encoder):
         network.prune_intermediate_layers(self.indices, prune_norm=True)
         if weights:
             spare = whole - set(network.state_dict())
-            found = {k: t for path in self.weight_files() for k, t in read_tensors(path).items()}
+            found = read_tensors(*self.weight_files())
             fill(network, {key: found[key] for key in found.keys() - spare}, self.repo.name)
         return network.to(memory_format=torch.channels_last).requires_grad_(False).eval()
 

@@ -80,7 +80,7 @@ class VitEncoder(Encoder):
         if not weights:
             return empty
         if self.config.model_type.startswith("dinov2"):  # a merged one may have either naming
-            found = {k: w for path in self.weight_files() for k, w in read_tensors(path).items()}
+            found = read_tensors(*self.weight_files())
             options["state_dict"] = match_names(found, empty.state_dict())
 
         def is_spare(key: str) -> bool:

@@ -219,11 +219,3 @@ def _zeros(inputs: int, outputs: int) -> nn.Linear:
     nn.init.zeros_(linear.weight)
     nn.init.zeros_(linear.bias)
     return linear
-
-
-def from_format_1(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rename what has been renamed, and start what is new at zero. Other weights pass unchanged."""
-    if "head.sight.weight" not in weights:
-        return weights
-    renamed = {name.replace("head.sight.", "head.token."): w for name, w in weights.items()}
-    return renamed | {"head.label_rate": torch.zeros(1)}

@@ -15,7 +15,7 @@ from scipy.spatial import KDTree
 
 from navgpt_lite.model.pointer import features
 from navgpt_lite.model.pointer.features import STEP_CELLS, PenState
-from navgpt_lite.roads.geometry import crossings, degrees, simplify, to_pieces, to_segments
+from navgpt_lite.roads import geometry
 from navgpt_lite.roads.types import LabelSpec, Line, Lines, Roads, lines_of
 
 XY = NDArray[np.float64]  # one point
@@ -82,7 +82,7 @@ def _half(move: Move, path: Line, undrawn: Lines, rng: np.random.Generator) -> l
 
 
 def _sample_evenly(line: Line) -> Line:
-    along = np.append(0, np.hypot(*np.diff(line, axis=0).T).cumsum())
+    along = geometry.distances(line)
     samples = np.linspace(0, along[-1], 2 + int(along[-1] * SAMPLES_PER_CELL))
     return np.stack([np.interp(samples, along, axis) for axis in line.T], axis=1)
 
@@ -169,7 +169,8 @@ def _sample_known(lines: Lines, rng: np.random.Generator) -> tuple[Lines, Lines]
     share = rng.uniform(*KNOWN_SHARES) if rng.random() < KNOWN_PROB else 0
     is_known, shift = rng.random(len(lines)) < share, rng.normal(0, KNOWN_SHIFT_CELLS, 2)
     known = [lines[i] + shift for i in np.flatnonzero(is_known)]
-    return simplify(known, KNOWN_TOLERANCE_CELLS), [lines[i] for i in np.flatnonzero(~is_known)]
+    missing = [lines[i] for i in np.flatnonzero(~is_known)]
+    return geometry.simplify(known, KNOWN_TOLERANCE_CELLS), missing
 
 
 def _spread(points: NDArray[np.float64], side: int) -> NDArray[np.float32]:
@@ -181,7 +182,7 @@ def _spread(points: NDArray[np.float64], side: int) -> NDArray[np.float32]:
 
 def _values(moves: list[Move], roads: Roads, labels: LabelSpec) -> NDArray[np.int64]:
     values = np.full((len(moves), len(labels.attributes)), NO_VALUE)
-    pieces, owners = to_pieces(lines_of(roads) if labels.attributes else [], 1.0)
+    pieces, owners = geometry.to_pieces(lines_of(roads) if labels.attributes else [], 1.0)
     if len(pieces):
         middles = np.array([(move.at + move.target) / 2 for move in moves])
         steps = np.flatnonzero([move.target[0] > -1 for move in moves])
@@ -197,8 +198,8 @@ def _overpass(lines: Lines, side: int) -> NDArray[np.float32]:
     target = np.full((side, side), NO_VALUE, np.float32)
     if lines:
         y, x = np.mgrid[:side, :side] + 0.5
-        junctions = [(node, 0) for node, degree in degrees(lines).items() if degree > 2]
-        bridges = [(point, 1) for point in crossings(to_segments(lines)[0])[1]]
+        junctions = [(node, 0) for node, degree in geometry.degrees(lines).items() if degree > 2]
+        bridges = [(point, 1) for point in geometry.crossings(geometry.to_segments(lines)[0])[1]]
         for point, value in junctions + bridges:
             target[np.hypot(x - point[0], y - point[1]) < CROSSING_CELLS] = value
     return target
