@@ -1,5 +1,6 @@
 """A tiny digits model that has learned two tiles by heart, for tests that need true answers."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
 from navgpt_lite.adapters.adapter import save_adapter
+from navgpt_lite.conversation.parser import WITHOUT_MODEL
 from navgpt_lite.model.road_model import create_model
 from navgpt_lite.recipe import ModelRecipe
 from navgpt_lite.roads.captions import parse_caption
@@ -20,6 +22,7 @@ FOREST = np.random.default_rng(1).integers(20, (50, 120, 50), TOWN.shape, np.uin
 CAPTION = (
     "Found 2 roads. Image coordinates are as follows: [[(9, 0), (9, 40)], [(0, 30), (50, 30)]]"
 )
+READINGS = {"longest road": "list roads most length"}
 
 
 @cache
@@ -43,9 +46,16 @@ def learned_folder(root, encoder, lm):
     return folder
 
 
+def read_by_rote(parser, previous, line):
+    """Stands in for the parser's model. A line that is not listed is a general question."""
+    known = (WITHOUT_MODEL | READINGS).items()
+    readings = [query for words, query in known if re.fullmatch(words, line.lower().strip("?"))]
+    return [([*readings, "general"][0], 1)]
+
+
 def without_downloads(monkeypatch, vlm):
-    """Chat with no sentence encoder, and with the vision-language model in the folder `vlm`."""
-    monkeypatch.setattr("navgpt_lite.conversation.tagger.ENCODER", str(vlm / "absent"))
+    """Chat with no parser, and with the vision-language model in the folder `vlm`."""
+    monkeypatch.setattr("navgpt_lite.conversation.parser.Parser.readings", read_by_rote)
     monkeypatch.setattr("navgpt_lite.conversation.guesser.DEFAULT_VLM", str(vlm))
 
 

@@ -5,46 +5,61 @@ path. A vision-language model guesses at how things look. Anything else is decli
 """
 
 import math
-from collections.abc import Generator, Iterable
+import re
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
+from itertools import count
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 import shapely
-from more_itertools import peekable
-from shapely import MultiLineString, MultiPoint
 
 from navgpt_lite.adapters.adapter import load_model
+from navgpt_lite.conversation.answers import Answer, Reply
 from navgpt_lite.conversation.guesser import Guesser
-from navgpt_lite.conversation.interpreter import QuestionReader
-from navgpt_lite.conversation.measurement import Measurement, Reply, one_line
-from navgpt_lite.conversation.query import Filter, Query, listing
-from navgpt_lite.conversation.selection import STATUS, RoadTable, bare
-from navgpt_lite.conversation.view import METRES, Part, Place, View
-from navgpt_lite.conversation.vocabulary import VOCABULARY, Legend
+from navgpt_lite.conversation.legend import Declined
+from navgpt_lite.conversation.parser import Parser
+from navgpt_lite.conversation.query import ASIDE, Location, Query, Step, parse, unquoted
+from navgpt_lite.conversation.selection import Atlas, Selection
+from navgpt_lite.conversation.table import STATUS
+from navgpt_lite.conversation.view import View
 from navgpt_lite.errors import UserError, naming_keywords
 from navgpt_lite.imagery.pairing import find_images, is_service
 from navgpt_lite.imagery.scene import ImageSource
 from navgpt_lite.mapping.mapper import USUAL_TILE_M
 from navgpt_lite.mapping.region import MapKeywords, MapOptions, Region
 from navgpt_lite.mapping.road_map import NOTHING_DRAWN, PRESENCE_ONLY, RoadMap
+from navgpt_lite.model.device import pick_device
 from navgpt_lite.roads.captions import ROAD_FOUND
 from navgpt_lite.roads.topology import inherit
-from navgpt_lite.roads.types import Pixels, Point, Prediction, Predictor, Road
+from navgpt_lite.roads.types import Pixels, Point, Predictor, Road, Roads
+from navgpt_lite.terminal import counted
 from navgpt_lite.vectors.export import SceneRoads
-from navgpt_lite.vectors.formats import FORMATS, around
+from navgpt_lite.vectors.formats import around
 
-MAX_WHOLE_TILES = 1000  # in area: a larger image is a job for `predict`
 SERVICE_TILES = 3  # a side of the scene that is fetched from a service, around a place
-TEXT_FORMATS = {"wkt": partial(shapely.to_wkt, rounding_precision=7), "geojson": shapely.to_geojson}
-REPLIES = VOCABULARY["replies"]
-MISSING = Filter("status", "missing")
-MEASURED = ("length", "distance", "degree", "confidence", "heading", "end")  # need no attribute
-OF_KNOWN = ("status", "name", "meeting", "naming", "direction", "level", "speed limit")
+REPLIES = {
+    "thanks": "Ask about the roads. /help lists the commands, and /quit leaves.",
+    "help": "Chat counts, lists, measures, filters and ranks roads, junctions and dead ends, and "
+    "finds routes with a time. With a known map it tells what that lacks, and its names and "
+    "speed limits. It can go to a place, trace a road, and save what it found. A road is a named "
+    "street, or else a segment from junction to junction. Three or more segments meet at a "
+    "junction. Confidence is the model's estimate that a road is real. /help lists the commands.",
+    "cannot": 'I cannot use "{}", so that is not answered. Chat measures only roads, and what the '
+    'model or the known map states of them. Ask "what can you do?" for more.',
+    "unclear": "I cannot tell what that asks, so it is not answered. Ask it in full, naming the "
+    "roads that you mean.",
+    "doubt": "I am not sure what that asks, so it is not answered. Reword it or, if this query is "
+    "right, type it: {}",
+    "skip": 'Not used: "{}".',
+    "edit": "Chat changes no road. `navgpt-lite review` accepts, rejects and draws them, and "
+    "`navgpt-lite predict --merged FILE` writes the known and the new ones as one network.",
+    "manual": "That is outside chat. `navgpt-lite predict` maps whole images, `review` checks what "
+    "it proposes, `build` and `train` teach a model, and `evaluate` and `score` tell how good it "
+    "is. Each has --help, and the README links to the manual.",
+}
 
 
 @dataclass(frozen=True)
@@ -66,25 +81,32 @@ class Conversation:
         vlm: str | None = None,
         **options: Unpack[MapKeywords],
     ) -> None:
+        if options.get("adapt"):
+            raise UserError("a conversation cannot adapt. Give it the adapter that map_roads made.")
         self._options = MapOptions.of(**options)
         self.model = load_model(model) if isinstance(model, str | Path) else model
-        self.vlm, self.reader = Guesser(vlm, self.model), QuestionReader(Legend(self.model.labels))
+        self.vlm, self.parser = Guesser(vlm, self.model), Parser()
+        self.previous = ""  # the queries of the line that the next one may build on
         self.turns: list[Turn] = []
         self.queued: list[Path | str] = []  # the rest of the open folder
         self.service: str | None = None  # imagery with no bounds, which `goto` opens a piece of
-        self._view: View | None = None
+        self._atlas: Atlas | None = None
         self._talk: list[tuple[str, str]] = []  # with the vision-language model, about this view
         if image is not None:
             self.open(image)
 
     @property
+    def atlas(self) -> Atlas:
+        if self._atlas is None and self.service:
+            raise UserError("a service has no middle. Go to a place (in chat, /goto LON,LAT).")
+        if self._atlas is None:
+            raise UserError("no image is open. Open one first (in chat, /open PATH).")
+        return self._atlas
+
+    @property
     def view(self) -> View:
         """The tile that is being talked about."""
-        if self._view is None and self.service:
-            raise UserError("a service has no middle. Go to a place (in chat, /goto LON,LAT).")
-        if self._view is None:
-            raise UserError("no image is open. Open one first (in chat, /open PATH).")
-        return self._view
+        return self.atlas.view
 
     def open(self, image: ImageSource) -> None:
         """Look at a tile, at the middle of a larger scene, or at the first image of a folder."""
@@ -92,7 +114,7 @@ class Conversation:
             self._look_at(image, None)
             self.queued, self.service = [], None
         elif isinstance(image, str) and is_service(image) and not self._options.aoi:
-            self.queued, self.service, self._view = [], image, None
+            self.queued, self.service, self._atlas = [], image, None
         else:
             self.queued = find_images([image])
             self.next()
@@ -110,25 +132,25 @@ class Conversation:
             tile = self.model.tile
             tile_m = tile.size_px * tile.resolution_m if tile.resolution_m else USUAL_TILE_M
             self._look_at(self.service, around(x, y, SERVICE_TILES * tile_m / 2))
-        self._move(View.around(self.view.scene, *self.view.locate(Place((x, y), lonlat))))
+        self._move(View.around(self.view.scene, *self.view.locate(Location((x, y), lonlat))))
 
     def roads(self) -> RoadMap:
         """Return the roads of the tile in view or, with a known map, those that it lacks."""
-        return self.table(self.view).drawn
+        return self.atlas.table(self.view).drawn
 
     def route(self, start: Point, end: Point, *, lonlat: bool = False) -> RoadMap:
         """Return the shortest way, as a map of that one road. Its ends move to the nearest road.
 
         Pixels are those of the image file, as in `roads()`.
         """
-        query = Query("route", places=(Place(start, lonlat), Place(end, lonlat)))
-        table = self.table(self._scope(query))
-        if table.drawn.unlocated:
+        stops = {"from": Location(tuple(start), lonlat), "to": Location(tuple(end), lonlat)}
+        ends = (Step("stop", word, place=place) for word, place in stops.items())
+        if self.roads().unlocated:
             raise UserError(NOTHING_DRAWN)
-        if not (legs := table.select(query)):
+        if not (found := self.atlas.select((Step("noun", "route"), *ends))).items:
             raise UserError("no roads join those two places. Pick two on joined roads.")
-        (way,) = inherit([one_line(legs)], list(map(bare, legs)), math.inf)
-        return RoadMap(SceneRoads(table.view.scene, [way]), table.view.box)
+        ways = inherit(found.items[0].outline, _bare(found.roads), math.inf)
+        return RoadMap(SceneRoads(found.view.scene, ways), found.view.box)
 
     def ask(self, question: str) -> str:
         """Return the answer to a question."""
@@ -141,34 +163,28 @@ class Conversation:
 
     def respond(self, line: str) -> Generator[Reply | str, None, None]:
         """Yield each measured reply whole, a guess in pieces, and a new line between answers."""
-        said, is_measured, queries = "", True, peekable(self.reader.read(line))
+        names = self._atlas.legend.mentioned(line) if self._atlas else ()
+        queries, said, is_guess = self.parser.read(line, self.previous, names), "", False
+        if not re.fullmatch(ASIDE, reading := " ; ".join(query.text for query in queries)):
+            self.previous = reading
         try:
             for query in queries:
-                if query.kind == "aside" and not query.unused and (said or queries):
-                    continue
-                is_guess = query.kind in ("looks", "general")
-                is_measured &= not is_guess
-                reply = None if is_guess else self.answer(query)
-                if reply and reply.text in said:  # "a route, and how long does it take?"
-                    continue
-                pieces: Iterable[Reply | str] = [reply] if reply else self._guess(query.text)
-                pieces = chain(["\n"], pieces) if said else pieces
-                for piece in pieces:
-                    said += piece if isinstance(piece, str) else piece.text
-                    yield piece
+                if said:
+                    said += "\n"
+                    yield "\n"
+                if is_guess := query.verb in ("look", "general"):
+                    for piece in self.vlm.reply(self._pixels, self._talk, line):
+                        said += piece
+                        yield piece
+                else:
+                    reply = self._reply(query)
+                    said += reply.text
+                    yield reply
         finally:
-            self.turns += [Turn(line, said, is_measured)] * bool(said)
-
-    def answer(self, query: Query) -> Reply:
-        """Measure or do what a query asks, or else name the words that it could not use."""
-        unused = listing(f'"{words}"' for words in query.unused)
-        if query.kind == "unknown":
-            reason = f"use {unused}" if unused else f'tell what "{query.text}" asks'
-            return Reply(f"I cannot {reason}, so that is not answered. {REPLIES['unknown']}")
-        if query.kind not in REPLIES:
-            return self._act(query) or self._measure(query)
-        text = "" if query.kind == "aside" and unused else REPLIES[query.kind]
-        return Reply(f"{text} Not used: {unused}.".strip() if unused else text)
+            if said:
+                self.turns.append(Turn(line, said, not is_guess))
+            if said and is_guess:
+                self._talk.append((line, said.partition("] ")[2]))
 
     def base(self) -> Generator[str, None, None]:
         """Yield the untuned model's answer to the last question alone, about the same image."""
@@ -178,148 +194,122 @@ class Conversation:
 
     def reset(self) -> None:
         """Forget what was said. The image stays open."""
-        self.turns, self._talk = [], []
-        self.reader.forget()
+        self.turns, self._talk, self.previous = [], [], ""
+        if self._atlas:
+            self._atlas.last = None
 
-    def table(self, view: View) -> RoadTable:
-        """Return the roads of a view of the open image, with the known ones."""
-        if math.prod(view.size) > MAX_WHOLE_TILES * self.model.tile.size_px**2:
-            raise UserError(f"{view.scene.name} is too large to map in chat. Use predict.")
-        if view not in self._tables:
-            self._tables[view] = RoadTable(view, self._mapper, self.reader.legend)
-        return self._tables[view]
-
-    def _guess(self, question: str) -> Generator[str, None, None]:
-        said = ""
+    def _reply(self, query: Query) -> Reply:
+        if query.verb in REPLIES:
+            words = query.argument if query.verb == "doubt" else unquoted(query.argument)
+            return Reply(REPLIES[query.verb].format(words))
         try:
-            for piece in self.vlm.reply(self._pixels, self._talk, question):
-                said += piece
-                yield piece
-        finally:
-            self._talk += [(question, said.partition("] ")[2])] * bool(said)
+            return self._measure(query) if query.steps else self._act(query)
+        except Declined as reason:
+            self.previous = "unclear"
+            return Reply(str(reason))
 
-    def _act(self, query: Query) -> Reply | None:
+    def _act(self, query: Query) -> Reply:
         """Do what needs no roads."""
-        match query:
-            case Query(kind="reset"):
-                self.reset()
-                return Reply("The conversation is forgotten.")
-            case Query(kind="open", output=Path() as path):
-                self.open(path.expanduser())
-            case Query(kind="next"):
-                self.next()
-            case Query(kind="goto", noun="road", filters=(), rank=None, places=(Place() as place,)):
-                self.goto(*place.point, lonlat=place.lonlat)
-            case Query(kind="goto", noun="road", filters=(), rank=None, places=()):
-                self._move(_destination(self.view, query))
-            case Query(kind="open"):
-                return Reply("Name the image: /open PATH.")
-            case Query(kind=kind) if kind != "about":
-                return None
-        return Reply(str(self.view), None if query.kind == "about" else self.view)
+        words, place = unquoted(query.argument), Location.read(query.argument)
+        if query.verb == "about":
+            return Reply(self._about(place or words))
+        if query.verb == "reset":
+            self.reset()
+            return Reply("The conversation is forgotten.")
+        if query.verb == "open":
+            self.open(Path(words).expanduser())
+        elif query.verb == "next":
+            self.next()
+        elif place:
+            self.goto(*place.point, lonlat=place.lonlat)
+        elif query.argument.startswith("["):
+            return self._measure(parse(f"go roads {query.argument}")[0])
+        else:
+            self._move(_destination(self.view, query))
+        return Reply(f"Now looking at {self.view}", self.view)
+
+    def _about(self, topic: Location | str) -> str:
+        if isinstance(topic, Location):
+            point = np.array([self.view.locate(topic)])
+            return f"That is {self.view.names(point)[0]}: pixel {self.view.names(point, 'px')[0]}."
+        if topic == "model":
+            return f"The model is {self.model.source or 'unsaved'}, on the device {pick_device()}."
+        if topic == "map":
+            files = ", ".join(path.name for path in self._options.known) or "none"
+            return f"Known map: {files}. Columns: {', '.join(self.atlas.legend.columns) or 'none'}."
+        return str(self.view)
 
     def _measure(self, query: Query) -> Reply:
-        if reason := self._obstacle(query):
-            self.reader.forget("unknown")
-            return Reply(reason)
-        table = self.table(self._scope(query))
-        if table.drawn.unlocated:
-            is_plain = query == Query("presence")
-            return Reply(ROAD_FOUND + f", and cannot tell more: {PRESENCE_ONLY}." * (not is_plain))
-        found = Measurement(query, table)
-        reply, more = found.reply(), ""
-        if query.kind == "goto" and found.roads:
-            self._move(View.around(table.view.scene, *found.lines[0].mean(axis=0)))
-            self.reader.last, more = replace(query, whole=True), f" Moved there. {self.view}"
-        elif query.output is not None and found.roads:
-            return replace(reply, text=_exported(found))
-        return replace(reply, text=reply.text + more)
-
-    def _obstacle(self, query: Query) -> str | None:
-        """Return why a query cannot be answered, if it asks what nothing here states."""
-        legend, filters, view = self.reader.legend, query.filters + query.allowed, self.view
-        if query.kind == "route" and not query.is_route:
-            return 'Give both ends, as in "from 10,20 to 200,180", or to /route as X,Y X,Y.'
-        if (query.traced or query.on("distance")) and len(query.places) != 1:
-            return 'Give one place, as in "trace the road at 10,20" or "within 50 m of 10,20".'
-        for field in (*query.fields, *(one.field for one in filters)):
-            if field in OF_KNOWN and not self._options.known and field not in legend.words:
-                return f"Only a known map tells a road's {field}. Start with --known ROADS."
-            if field not in (*MEASURED, *OF_KNOWN, *legend.words):
-                return f"Neither the model nor a known map states a road's {field}."
-        for name in (
-            *query.places,
-            *(one.value for one in filters if one.field in ("name", "meeting")),
-        ):
-            if isinstance(name, str) and name not in legend.names.values():
-                return f"No road here is named {name}. Names come from the known map."
-        for one in filters:
-            words = legend.words.get(one.field, ())
-            is_told = any(legend.covers(str(one.value), word) for word in words)
-            if words and isinstance(one.value, str) and not (is_told or self._options.known):
-                return f"This model knows a road's {one.field} only as {', '.join(words)}."
-            if one.unit in METRES and one.unit != view.unit(one.unit):
-                return "This image has no scale, so give a length in px."
-        return None
-
-    def _scope(self, query: Query) -> View:
-        """A place outside the view widens a question to the whole image, and so does a name."""
-        view, places = self.view, [one for one in query.places if not isinstance(one, Part)]
-        is_beyond = any(isinstance(x, str) or not view.holds(view.locate(x)) for x in places)
-        is_named = query.on("name", "meeting") and query.whole is None
-        return view.whole if query.whole or is_beyond or is_named else view
+        roads = Step("noun", "roads")
+        if self.roads().unlocated:
+            more = f", and cannot tell more: {PRESENCE_ONLY}."
+            return Reply(ROAD_FOUND if query == Query("any", (roads,)) else ROAD_FOUND + more)
+        found = self.atlas.select(
+            (roads, *query.steps) if query.verb == "distance" else query.steps
+        )
+        reply = Answer(query, found).reply()
+        if found.items and query.verb == "go":
+            self._move(View.around(found.view.scene, *found.items[0].shape.centroid.coords[0]))
+            reply = replace(reply, text=f"{reply.text} Now looking at {self.view}")
+        elif found.items and query.verb == "save":
+            reply = replace(reply, text=_saved(query, found))
+        self.atlas.last = found
+        return reply
 
     @property
     def _pixels(self) -> Pixels | None:
-        return self._view.pixels if self._view else None
+        return self._atlas.view.pixels if self._atlas else None
 
     @naming_keywords(*MapKeywords.__annotations__)
     def _look_at(self, image: ImageSource, aoi: shapely.Geometry | None) -> None:
         (mapper,) = Region(self.model, [[image]], replace(self._options, aoi=aoi)).mappers
-        self._move(View.around(mapper.scene, mapper.scene.width / 2, mapper.scene.height / 2))
-        self._mapper = mapper
-        self.reader.legend = legend = Legend(self.model.labels, mapper.known)
-        legend.files = dict.fromkeys((path.name for path in self._options.known), "my map")
-        legend.files[Path(mapper.scene.name).name] = "the whole image"
-        self._tables: dict[View, RoadTable] = {}
+        view = View.around(mapper.scene, mapper.scene.width / 2, mapper.scene.height / 2)
+        _ = view.pixels  # a damaged file is refused before the old one is given up
+        self._atlas, self._talk = Atlas(mapper, view), []
 
     def _move(self, view: View) -> None:
-        _ = view.pixels  # a damaged file is refused before the old view is given up
-        self._view, self._talk = view, []
-        self.reader.last = replace(self.reader.last, places=(), part=None, traced=False, whole=None)
+        _ = view.pixels
+        self.atlas.view, self.atlas.last, self._talk = view, None, []
 
 
 def _destination(view: View, query: Query) -> View:
     """Return the whole image, the tile in the middle of a part of it, or the tile a step away."""
-    if not query.part:
-        return view.whole if query.whole else View.around(view.scene, *view.corners.mean(axis=0))
-    if not query.step:
-        return View.around(view.scene, *view.whole.region(query.part).centroid.coords[0])
-    middle, step = view.corners.mean(axis=0), view.steps(query.part) * view.scene.tile.size_px
-    (size,) = view.lengths([np.array([middle, middle + step])], query.step.unit)
-    asked = float(query.step.value[0])
-    return View.around(view.scene, *(middle + step * (asked / size if asked and size else 1)))
+    part, middle = query.argument, view.corners.mean(axis=0)
+    if part in ("whole", "here"):
+        return view.whole if part == "whole" else View.around(view.scene, *(view.focus or middle))
+    if query.verb == "go":
+        return View.around(view.scene, *view.whole.region(part).centroid.coords[0])
+    step = view.steps(part) * view.scene.tile.size_px
+    size = view.length([np.array([middle, middle + step])], query.unit)
+    share = query.number / size if query.number and size else 1
+    return View.around(view.scene, *(middle + share * step))
 
 
-def _exported(found: Measurement) -> str:
-    """Write what was found to a file, or return it as text."""
-    query, table, is_road = found.query, found.table, found.query.noun == "road"
-    roads = [Road(one_line(found.roads))] if query.kind == "route" else found.roads
-    if query.output in TEXT_FORMATS:
-        lines = [found.view.scene.to_map(road.line).round(7) for road in roads]
-        shapes = MultiLineString(lines) if is_road else MultiPoint([line[0] for line in lines])
-        text = TEXT_FORMATS[query.output](shapes if lines[1:] else shapes.geoms[0])
-        return f"{found.opening} {found.system}:\n{text}"
-    if not (isinstance(query.output, Path) and is_road):
-        written = (suffix for suffix, one in FORMATS.items() if one.write or one.picture)
-        return REPLIES["save"].format(written=", ".join(written))
-    if table.has_known and not query.is_narrowed:  # as `predict` does, only what the map lacks
-        found = Measurement(replace(query, filters=(MISSING,)), table)
-        return _exported(found) if found.roads else found.nothing()
-    saved = replace(table.drawn, prediction=Prediction(list(map(bare, roads))))
-    if query.is_route or any(STATUS in road.attributes for road in roads):
-        if query.output.suffix.lower() == ".osm":
+def _saved(query: Query, found: Selection) -> str:
+    """Write a selection to the file that a query names, or to a new one of its format."""
+    if not query.argument or found.noun == "junctions":
+        return 'Nothing was written. Chat saves roads ("save them to a.gpkg"), and prints any WKT.'
+    path, drawn = Path(unquoted(query.argument)).expanduser(), found.table.drawn
+    if not query.argument.startswith("["):
+        names = (Path(f"chat-{number}.{query.argument}") for number in count(1))
+        path = next(name for name in names if not name.exists())
+    is_osm = path.suffix.lower() == ".osm"
+    if found.table.has_known and all(step.kind == "scope" for step in found.steps[1:]):
+        drawn.save(path, merged=not is_osm)  # as `predict` does: known roads stay as they came
+        new = counted(len(drawn.roads), "new road")
+        return f"Wrote {new if is_osm else f'the known roads and {new}'} to {path}."
+    roads = list(map(Road, found.items[0].outline)) if found.noun == "route" else found.roads
+    part = replace(drawn.part, roads=_bare(roads))
+    if found.noun in ("route", "blocks") or any(STATUS in road.attributes for road in roads):
+        if is_osm:
             raise UserError("an .osm file would add these roads to the map again. Use .geojson.")
-        saved = replace(saved, known=None, junctions={}, unseen=())
-    saved.save(query.output)
-    return f"Wrote {found.subject} to {query.output}."
+        part = SceneRoads(part.scene, part.roads)
+    replace(drawn, part=part).save(path)
+    return f"Wrote {Answer(query, found).subject} to {path}."
+
+
+def _bare(roads: Roads) -> Roads:
+    """Return roads without the attribute that the table gave them."""
+    return [
+        replace(r, attributes={k: v for k, v in r.attributes.items() if k != STATUS}) for r in roads
+    ]

@@ -41,7 +41,7 @@ class Guesser:
         """Answer `question` after the latest `turns`. Closing the generator stops the model."""
         vlm = self._loaded
         processor, model = vlm.processor, vlm.model
-        mark = f"[A guess by {'tuned ' * bool(tuned and self._tuned)}{Path(self.name).name}] "
+        mark = f"[A guess by {'tuned ' if tuned and self._tuned else ''}{Path(self.name).name}] "
         texts = [text for turn in turns[-REMEMBERED_TURNS:] for text in turn]
         # Typed text must not pass for the model's own tokens, such as <image>.
         ids = processor.tokenizer(list(map(printable, [*texts, question])))["input_ids"]

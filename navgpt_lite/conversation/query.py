@@ -1,164 +1,184 @@
-"""A question about roads as data, and the same in words, so that a misunderstanding shows."""
+"""The language of queries, which docs/chat.md describes: its grammar, and a query as data.
 
-from collections.abc import Callable, Iterable
+`count roads new length > 50 m` is a verb and a selection. A selection is a noun and then steps,
+which apply from left to right. Square brackets quote the user.
+"""
+
+import re
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from pathlib import Path
 from typing import Self
 
-from navgpt_lite.conversation.view import Part, Place, View
-from navgpt_lite.conversation.vocabulary import VOCABULARY, listed
-from navgpt_lite.terminal import counted
+NOUNS = "roads|segments|junctions|networks|blocks|neighbours|route"
+NUMBER_FIELDS = "length|confidence|lanes|speed|arms|crossings|spacing|curve|vertices|area"
+WORD_FIELDS = "name|class|surface|heading|direction|status|part|density|bbox|time"
+FLAGS = (
+    "new|predicted|known|unseen|named|oneway|bridge|tunnel|deadend|attached|loop|curvy|major|minor|"
+    "sure|unsure"
+)
+FORMATS = "geojson|gpkg|shp|csv|osm|graphml|parquet|fgb|png|kml|gpx"
+ASIDE = r"(?:thanks|help|manual|about|go whole|go here)[^;]*"  # leaves the subject as it was
+UNITS = "m|km|mi|yd|ft|px|lonlat|mph|kph|ha"
+SIDES = "north|south|east|west|top|bottom|left|right|middle|edge"
 
-MAX_LISTED = 10
-# Each comparison's test, its opposite, and how it is said.
-COMPARISONS: dict[str, tuple[Callable[..., bool], str, str]] = {
-    "=": (lambda value, asked: round(value, 2) == asked, "!=", "of"),
-    "!=": (lambda value, asked: round(value, 2) != asked, "=", "other than"),
-    ">": (lambda value, low: value > low, "<=", "over"),
-    ">=": (lambda value, low: value >= low, "<", "of at least"),
-    "<": (lambda value, high: value < high, ">=", "under"),
-    "<=": (lambda value, high: value <= high, ">", "of at most"),
-    "between": (lambda value, *ends: min(ends) <= value <= max(ends), "beyond", "from"),
-    "beyond": (lambda value, *ends: not min(ends) <= value <= max(ends), "between", "not from"),
+QUOTE = r"\[[^\[\]]+\]"
+_SIDES = rf"(?:{SIDES})(?: (?:{SIDES})){{0,2}}"
+_PART = rf"(?P<word>{_SIDES})"
+_NESTED = r"\( (?:[^()]|\((?:[^()]|\([^()]*\))*\))* \)"
+_PLACE = rf"(?P<place>{QUOTE}|{_NESTED}|here|{_SIDES})"
+_AMOUNT = rf"(?P<number>-?\d*\.?\d+)(?: (?P<unit>{UNITS}))?"
+_COUNT = r"(?: (?P<count>[1-9]\d*|all))?"
+_AXIS = r"(?:\b(x|y|lon(?:g|gitude)?|lng|lat(?:itude)?)\s*[=:]?\s*)?"
+_VALUE = r"(-?\d{1,9}(?:\.\d+)?)(?:\s*°)?(?:\s*([nsew])\b)?"
+POINT = re.compile(rf"{_AXIS}{_VALUE}(?:\s*[,;/]\s*|\s+){_AXIS}{_VALUE}", re.IGNORECASE)
+
+FILTERS = {
+    "flag": f"(?P<word>{FLAGS})",
+    "value": f"(?P<word>{QUOTE})",
+    "compare": f"(?P<word>{NUMBER_FIELDS}) (?P<op>[<>]=?|=) (?:{_AMOUNT}|{_PLACE})",
+    "running": f"running {_PART}",
+    "meets": f"meets {_PLACE}",
+    "within": f"(?:within {_AMOUNT}|near) {_PLACE}",
+    "beyond": f"{_PART} of {_PLACE}",
+    "in": f"in {_PART}",
+}
+STEPS = FILTERS | {
+    "noun": f"(?P<word>{NOUNS})",
+    "traced": f"traced {_PLACE}",
+    "scope": "(?P<word>whole|tile)",
+    "stop": f"(?P<word>from|to|via) {_PLACE}",
+    "mode": "(?P<word>walk|bike|drive)",
+    "at": f"at {_AMOUNT}",
+    "fastest": "fastest",
+    "rank": f"(?P<op>most|least) (?P<word>{NUMBER_FIELDS}|north|south|east|west){_COUNT}",
+    "nearest": f"(?P<op>nearest|farthest) {_PLACE}{_COUNT}",
+    "item": r"item (?P<count>[1-9]\d*|last)",
+}
+RANKS = ("rank", "nearest", "item")
+
+_SELECTION = f"(?P<steps>(?:{NOUNS}|traced).*?)"
+VERBS = {
+    "any|count|list|summary|wkt|geojson": f" {_SELECTION}",
+    "show": f"(?P<argument>(?: (?:{NUMBER_FIELDS}|{WORD_FIELDS}|{QUOTE}))+) {_SELECTION}",
+    "check": f" {_SELECTION} if (?P<tests>.+?)",
+    "save": rf" {_SELECTION}(?: to (?P<argument>\[[^\[\]]*\.[A-Za-z]\w* ?\]|{FORMATS}))?",
+    "distance": " (?P<steps>from .+ to .+?)",
+    "go": f" (?:{_SELECTION}|(?P<argument>{QUOTE}|{_SIDES}|whole|here))",
+    "pan": f" (?P<argument>{_SIDES})(?: {_AMOUNT})?",
+    "about": f" (?P<argument>image|model|map|{QUOTE})",
+    "open|skip": f" (?P<argument>{QUOTE})",
+    "cannot": f" (?P<argument>{QUOTE})(?: {_SELECTION})?",
+    "look": f"(?: {_SELECTION})?",
+    "next|reset|thanks|help|edit|manual|general|unclear": "",
 }
 
 
 @dataclass(frozen=True)
-class Filter:
-    field: str  # "class", "length", "status" and so on
-    value: str | tuple[float, ...]  # a word, a number, or the two ends of a range
-    comparison: str = "="
-    unit: str | None = None  # None: the image's own, or km/h
+class Location:
+    point: tuple[float, float]
+    lonlat: bool = False  # or else the pixels of the image file
 
-    def negated(self) -> Self:
-        return replace(self, comparison=COMPARISONS[self.comparison][1])
+    @classmethod
+    def read(cls, text: str) -> Self | None:
+        """Return the place that a text such as "120, 80" or "48.8 N, 2.3 E" is, if any."""
+        if not (match := POINT.fullmatch(text.lower().strip("[]() "))):
+            return None
+        axis, first, first_side, _, second, second_side = match.groups("")
+        x, y = (
+            -abs(float(number)) if side in ("s", "w") else float(number)
+            for number, side in ((first, first_side), (second, second_side))
+        )
+        y_first = axis.startswith(("y", "lat")) or first_side in ("n", "s")
+        return cls((y, x) if y_first else (x, y), "." in first + second)
 
-    def in_words(self, view: View) -> list[str]:
-        """Return what to say before the noun, and after it."""
-        value, forms, is_negated = self.value, VOCABULARY["filters"], self.comparison == "!="
-        usual = forms["word" if isinstance(value, str) else "number"]
-        value = value if isinstance(value, str) else " to ".join(f"{n:g}" for n in value)
-        units = dict.fromkeys(("length", "distance"), view.unit(self.unit))
-        words = {"not": "not " * is_negated, "non": "non-" * is_negated, "field": self.field}
-        words["unit"] = (units | {"speed limit": self.unit or "km/h"}).get(self.field, "")
-        words["value"] = self.field if value == "yes" else value
-        words["comparison"] = COMPARISONS[self.comparison][2]
-        form = forms.get(self.value if self.field == "status" else self.field, usual)
-        return [half.format_map(words) for half in form.split("|")]
-
-
-DEAD_END = Filter("end", "dead")
+    def __str__(self) -> str:
+        return str(self.point) if self.lonlat else "pixel ({:g}, {:g})".format(*self.point)
 
 
 @dataclass(frozen=True)
-class Rank:
-    """A slice of the roads in the order of a field."""
+class Step:
+    kind: str  # a key of `STEPS`
+    word: str = ""
+    op: str = ""
+    number: float | None = None
+    unit: str | None = None
+    place: "Place" = ""
+    count: str = ""  # how many a rank keeps, or which item
+    negated: bool = False
+    alternative: "Step | None" = None  # what follows "or"
+    text: str = field(default="", compare=False)
 
-    field: str
-    descending: bool
-    start: int = 0
-    stop: int | None = 1
+    @property
+    def options(self) -> list["Step"]:
+        return [self, *(self.alternative.options if self.alternative else [])]
+
+
+Steps = tuple[Step, ...]
+Place = str | Location | Steps  # a text is a part of the view, or "here"
 
 
 @dataclass(frozen=True)
 class Query:
-    kind: str
-    fields: tuple[str, ...] = ()  # whose values are asked for
-    unit: str | None = None  # to answer in: of length or speed, or "lonlat"
-    whole: bool | None = None  # the whole image or only the view. None: whichever holds the places
-    output: Path | str | None = None  # a file to write, or a format. "": neither was named
-    noun: str = "road"  # or "junction" or "dead end": those on the roads that the rest selects
-    # Each of these narrows the roads, in this order.
-    places: tuple[Place | Part | str, ...] = ()  # one: the road there; more: the way through them
-    traced: bool = False  # the pen starts at the one place
-    part: Part | None = None
-    filters: tuple[Filter, ...] = ()  # several wanted values of one field are alternatives
-    rank: Rank | None = None
-    # How to travel.
-    mode: str = "by car"
-    kph: float | None = None  # None: the mode's own speed, or else each road's
-    fastest: bool = False  # or else the shortest way
-    allowed: tuple[Filter, ...] = ()  # the roads that the way may use
-    step: Filter | None = None  # go this far towards `part`, or a tile if 0, and not into it
-
-    text: str = field(default="", compare=False)  # as it was typed
-    unused: tuple[str, ...] = field(default=(), compare=False)  # words of it, to be named back
-
-    def on(self, *fields: str) -> tuple[Filter, ...]:
-        return tuple(one for one in self.filters if one.field in fields)
-
-    @property
-    def names(self) -> list[str]:
-        return [str(one.value) for one in self.on("name") if one.comparison == "="]
-
-    @property
-    def is_narrowed(self) -> bool:
-        return bool(self.filters or self.places or self.part or self.rank)
-
-    @property
-    def is_route(self) -> bool:
-        return len(self.places) > 1
-
-    @property
-    def is_single(self) -> bool:
-        is_nearest = len(self.places) == 1 and not self.on("distance")
-        return self.rank.stop == self.rank.start + 1 if self.rank else is_nearest
-
-    def split(self) -> tuple["Query", "Query"]:
-        """Return what a query of junctions or dead ends asks of them, and of their roads."""
-        own, by_degree = self.on("degree", "distance"), self.rank and self.rank.field == "degree"
-        rest = tuple(one for one in self.filters if one not in own)
-        rest = tuple(one for one in rest if one != DEAD_END or self.noun == "junction")
-        nodes = replace(self, filters=own, rank=self.rank if by_degree else None, traced=False)
-        roads = replace(self, filters=rest, rank=None if by_degree else self.rank, noun="road")
-        if self.is_route or self.traced:
-            return replace(nodes, places=()), roads
-        return nodes, replace(roads, places=(), part=roads.part if roads.rank else None)
-
-    def subject(self, view: View, count: int | None = None) -> str:
-        """Return, for example, "2 paved roads in the north" or "the longest road"."""
-        noun, after = _narrowed(self.noun, self.filters, view)
-        plural = "" if self.is_single else "s"
-        if rank := self.rank:
-            size = ("shortest", "longest")[rank.descending] * (rank.field == "length")
-            after += f" with the {('lowest', 'highest')[rank.descending]} {rank.field}" * (not size)
-            plural *= count != 1
-            place = listed("ordinals", rank.start + 1)[0] if rank.start else plural and count
-            noun = f"the {place or ''} {size} {noun}{plural}"
-        else:
-            noun = f"the {noun}" if not plural else counted(count, noun) if count else f"{noun}s"
-        if self.is_route:
-            after += f" on the {self.way(view)}"
-        elif self.places:
-            near = "traced at" if self.traced else "nearest to" if self.is_single else "from"
-            after += f" {near} {self.places[0]}"
-        if part := self.part:
-            leads = ("at", "away from") if "edge" in part.words else ("in", "outside")
-            after += f" {leads[part.outside]} {part}"
-        if view.scope and not (self.is_route or (self.is_single and self.places)):
-            after += f" {'of' if part else 'in'} {view.scope}"
-        return " ".join(f"{noun} {after}".split())
-
-    def way(self, view: View) -> str:
-        start, *between, end = self.places
-        text = f"{'fastest' if self.fastest else 'shortest'} way from {start} to {end}"
-        text += "".join(f" through {place}" for place in between)
-        roads = " ".join(_narrowed("roads", self.allowed, view)).strip()
-        return f"{text} by {roads}" if self.allowed else text
+    verb: str
+    steps: Steps = ()
+    argument: str = ""  # the fields to show, a file, a place or some words, by the verb
+    tests: Steps = ()  # of `check`
+    number: float | None = None  # how far to pan
+    unit: str | None = None  # of the answer
+    text: str = field(default="", compare=False)
 
 
-def listing(items: Iterable[str], joint: str = ", ", limit: int | None = MAX_LISTED) -> str:
-    items = list(items)
-    left = len(items) - len(items[:limit])
-    return joint.join(items[:limit]) + (f"{joint}and {left:,} more" if left else "")
+def parse(text: str) -> list[Query]:
+    """Return the queries of a text, or raise ValueError."""
+    return list(map(_query, re.split(r" ; (?![^\[]*\])", text.strip())))
 
 
-def _narrowed(noun: str, filters: tuple[Filter, ...], view: View) -> tuple[str, str]:
-    """Return a noun with its adjectives, and the phrases that follow it."""
-    said, ordered = ["", ""], sorted(filters, key=lambda one: (one.field == "distance", one.field))
-    for last, one in pairwise([DEAD_END.negated(), *ordered]):
-        is_alternative = last.field == one.field and last.comparison == one.comparison == "="
-        for side, words in enumerate(one.in_words(view)):
-            said[side] += f"{' or' * is_alternative} {words.strip()}" * bool(words)
-    return f"{said[0]} {noun}".strip(), said[1].strip()
+def unquoted(text: str) -> str:
+    return text.strip("[] ")
+
+
+def _query(text: str) -> Query:
+    for verbs, rest in VERBS.items():
+        if match := re.fullmatch(f"(?P<verb>{verbs}){rest}(?: as (?P<answer>{UNITS}))?", text):
+            found = {name: value for name, value in match.groupdict().items() if value}
+            steps, tests = (_steps(found.get(name, "")) for name in ("steps", "tests"))
+            if any(test.kind not in FILTERS for test in tests):
+                break
+            number = float(found["number"]) if "number" in found else None
+            argument, unit = found.get("argument", "").strip(), found.get("unit", match["answer"])
+            return Query(match["verb"], steps, argument, tests, number, unit, text)
+    raise ValueError(f"not a query: {text}")
+
+
+def _steps(text: str) -> Steps:
+    steps = []
+    while text:
+        step = first_step(text)
+        steps.append(step)
+        text = text[len(step.text) + 1 :]
+    stops = [step.word for step in steps if step.kind == "stop"]
+    is_route = bool(steps) and steps[0].word in ("route", "from")
+    if not (stops.count("from") == stops.count("to") == 1 if is_route else not stops):
+        raise ValueError("a route, and only that, has a start and an end")
+    return tuple(steps)
+
+
+def first_step(text: str) -> Step:
+    """Return the step that a text begins with."""
+    for kind, pattern in STEPS.items():
+        negation = "(?P<negated>not )?" if kind in FILTERS else ""
+        if match := re.match(f"{negation}{pattern}(?= |$)", text):
+            found = {name: value for name, value in match.groupdict().items() if value}
+            step = Step(kind, text=match[0], **found)  # type: ignore[arg-type]
+            number = float(found["number"]) if "number" in found else None
+            step = replace(step, number=number, negated="negated" in found)
+            if (place := found.get("place", "")).startswith("("):
+                step = replace(step, place=_query(f"list {place[2:-2]}").steps)
+            elif place.startswith("["):
+                step = replace(step, place=Location.read(place) or _steps(f"roads {place}"))
+            if kind in FILTERS and text.startswith(" or ", match.end()):
+                other = first_step(text[match.end() + len(" or ") :])
+                if other.kind not in FILTERS:
+                    break
+                step = replace(step, alternative=other, text=f"{step.text} or {other.text}")
+            return step
+    raise ValueError(f"not a step: {text}")

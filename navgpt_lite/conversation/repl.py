@@ -19,12 +19,11 @@ from prompt_toolkit.output import create_output
 from rich.color import Color, ColorSystem
 from rich.console import Console
 
+from navgpt_lite.conversation.answers import Reply
 from navgpt_lite.conversation.conversation import Conversation
-from navgpt_lite.conversation.measurement import Reply
-from navgpt_lite.conversation.mentions import Mentions
-from navgpt_lite.conversation.query import Query
-from navgpt_lite.conversation.selection import STATUS
-from navgpt_lite.conversation.view import Place, View
+from navgpt_lite.conversation.query import POINT, Location
+from navgpt_lite.conversation.table import STATUS
+from navgpt_lite.conversation.view import View
 from navgpt_lite.errors import UserError, printable
 from navgpt_lite.imagery.pairing import is_url
 from navgpt_lite.roads.overlay import ROAD_COLOUR, TRUTH_COLOUR
@@ -36,6 +35,7 @@ LABEL_EVERY = 12  # picture pixels, so every 12 columns and 6 rows
 # Escape codes are written here, because styling thousands of cells through rich takes longer than
 # the model takes to draw.
 DIM, PLAIN = "\x1b[2m", "\x1b[0m"
+CELL = "\x1b[38;{};48;{}m\N{UPPER HALF BLOCK}"  # two pixels, one above the other
 
 
 def thumbnail(view: View, layers: Mapping[str, Lines], side: int, truecolour: bool) -> str:
@@ -44,9 +44,8 @@ def thumbnail(view: View, layers: Mapping[str, Lines], side: int, truecolour: bo
     `layers` holds the lines of each colour.
     """
     columns, rows = np.maximum(1, np.rint(np.divide(view.size, (1, 2)) * side / max(view.size)))
-    picture = Image.fromarray(view.pixels).resize(
-        (int(columns), 2 * int(rows)), Image.Resampling.BOX
-    )
+    size = int(columns), 2 * int(rows)
+    picture = Image.fromarray(view.pixels).resize(size, Image.Resampling.BOX)
     if not truecolour:  # 256 colours hold many greys, but hardly an earth tone
         picture = picture.convert("L").convert("RGB")
     # Lines are drawn after shrinking, which would otherwise blur them away.
@@ -57,19 +56,14 @@ def thumbnail(view: View, layers: Mapping[str, Lines], side: int, truecolour: bo
             pen.line(np.floor(dots).ravel().tolist(), colour)
 
     (left, top), (right, bottom) = view.scene.to_source([view.corners])[0]
-    xs, ys = (
-        np.linspace(left, right, picture.width + 1),
-        np.linspace(top, bottom, picture.height + 1),
-    )
+    xs, ys = np.linspace(left, right, size[0] + 1), np.linspace(top, bottom, size[1] + 1)
     ruler = "".join(f"{x:<{LABEL_EVERY}.0f}" for x in xs[: -LABEL_COLUMNS - 1 : LABEL_EVERY])
     text = [f"{DIM}{'':{LABEL_COLUMNS}}{ruler.rstrip()}{PLAIN}"]
     code = "2;{};{};{}".format if truecolour else _palette_code
     colours = [list(starmap(code, row)) for row in np.asarray(picture).tolist()]
     for row in range(0, picture.height, 2):
         label = "" if row % LABEL_EVERY else round(ys[row])
-        cells = "".join(
-            map("\x1b[38;{};48;{}m\N{UPPER HALF BLOCK}".format, *colours[row : row + 2])
-        )
+        cells = "".join(map(CELL.format, *colours[row : row + 2]))
         text.append(f"{DIM}{label:>{LABEL_COLUMNS - 1}} {PLAIN}{cells}{PLAIN}")
     return "\n".join(text)
 
@@ -107,7 +101,7 @@ class Repl:
 
     def run(self) -> None:
         if sys.stdin.isatty():
-            self.conversation.reader.tagger.read(["roads"])  # so that the first answer is prompt
+            _ = self.conversation.parser.model  # so that the first answer is prompt
             self._note("Ask about the roads, or how the tile looks. /help lists commands.")
         self._arrive()
         with suppress(EOFError):
@@ -132,7 +126,8 @@ class Repl:
         self._arrive()
 
     def goto(self, text: str) -> None:
-        (place,) = self._places("goto", text)
+        if not (place := Location.read(text)):
+            raise _usage("goto")
         self.conversation.goto(*place.point, lonlat=place.lonlat)
         self._arrive()
 
@@ -141,8 +136,10 @@ class Repl:
             self._note("The picture needs a colour terminal. /save FILE.png writes it.")
 
     def route(self, text: str) -> None:
-        query = self.conversation.reader.last = Query("route", places=self._places("route", text))
-        self._say(reply for reply in [self.conversation.answer(query)])
+        places = [match[0] for match in POINT.finditer(text)]
+        if len(places) != 2 or POINT.sub("", text).strip("()[],; "):
+            raise _usage("route")
+        self._say(self.conversation.respond("list route from [{}] to [{}]".format(*places)))
 
     def save(self, file: str) -> None:
         self.conversation.roads().save(path := _path(file))
@@ -176,27 +173,15 @@ class Repl:
             raise _usage(name)
         return getattr(self, name)(*rest)
 
-    def _places(self, command: str, text: str) -> tuple[Place, ...]:
-        said = Mentions(text, self.conversation.reader.legend)
-        places = tuple(said.take("place"))
-        is_more = any(not one.used and one.text not in "()[],;" for one in said)
-        if is_more or len(places) != len(COMMANDS[command][0].split()):
-            raise _usage(command)
-        return places
-
     def _say(self, pieces: Generator[Reply | str, None, None]) -> None:
         with closing(pieces), ExitStack() as line:
             for number, piece in enumerate(pieces):
                 if not number:
                     line.callback(self.answers.print)  # the line ends, however the answer does
-                if (
-                    isinstance(piece, Reply)
-                    and piece.view
-                    and (piece.lines or piece.view != self._plain)
-                ):
-                    self._picture(piece.view, piece.lines)
-                text = piece.text if isinstance(piece, Reply) else piece
-                self.answers.print("\n".join(map(printable, text.split("\n"))), end="")
+                reply = piece if isinstance(piece, Reply) else Reply(piece)
+                if reply.view and (reply.lines or reply.view != self._plain):
+                    self._picture(reply.view, reply.lines)
+                self.answers.print("\n".join(map(printable, reply.text.split("\n"))), end="")
 
     def _arrive(self) -> None:
         """Show the tile in view, and say where it is."""
@@ -205,11 +190,10 @@ class Repl:
         except UserError as error:
             return self._note(str(error)[0].upper() + str(error)[1:])
         self._picture(view, None)
-        is_blank = not view.scene.read(*view.box[:2], *view.size)[1].any()
-        note = (
-            f"{view}{' /goto moves.' * bool(view.scope)}{' There is no imagery here.' * is_blank}"
-        )
-        return self._note(f"{note} /next has {left} more." if left else note)
+        notes = [f"{view} /goto moves." if view.scope else str(view)]
+        if not view.scene.read(*view.box[:2], *view.size)[1].any():
+            notes.append("There is no imagery here.")
+        return self._note(" ".join([*notes, f"/next has {left} more."] if left else notes))
 
     def _picture(self, view: View, marked: Lines | None) -> bool:
         """Show the imagery and, unless `marked` is None, the roads with those lines on top."""
@@ -217,7 +201,7 @@ class Repl:
         if screen.no_color or not screen.color_system or not screen.encoding.startswith("utf"):
             return False
         layers: dict[str, Lines] = {KNOWN_COLOUR: [], ROAD_COLOUR: [], MARKED_COLOUR: marked or []}
-        for road in [] if marked is None else self.conversation.table(view).roads:
+        for road in [] if marked is None else self.conversation.atlas.table(view).roads:
             layers[KNOWN_COLOUR if STATUS in road.attributes else ROAD_COLOUR].append(road.line)
         self._plain = view if marked is not None and not marked else None
         room = min(screen.width - LABEL_COLUMNS, 2 * (screen.height - TEXT_ROWS))

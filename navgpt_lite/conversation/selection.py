@@ -1,233 +1,313 @@
-"""The roads of a view: their nodes, their fields, and those that a query means."""
+"""Running a selection's steps: which roads, junctions, networks, blocks or route it means."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache, cached_property
-from itertools import chain, compress, pairwise
-from operator import itemgetter
+from operator import eq, ge, gt, le, lt
 
-import networkx as nx
 import numpy as np
 import shapely
 from more_itertools import map_reduce
-from numpy.typing import NDArray
 
-from navgpt_lite.conversation.query import COMPARISONS, Filter, Query, Rank
-from navgpt_lite.conversation.view import METRES, Part, Place, View
-from navgpt_lite.conversation.vocabulary import Legend, spoken
+from navgpt_lite.conversation.legend import Declined, Legend
+from navgpt_lite.conversation.query import FILTERS, RANKS, Location, Place, Step, Steps
+from navgpt_lite.conversation.table import MILE_KM, Item, RoadTable
+from navgpt_lite.conversation.view import METRES, View
 from navgpt_lite.errors import UserError
-from navgpt_lite.mapping.mapper import Mapper, is_tile
-from navgpt_lite.mapping.seams import REACH_SHARE
-from navgpt_lite.roads.conflation import as_one_network
-from navgpt_lite.roads.geometry import clip, ends, from_shapely, length, to_shapely, vertices
-from navgpt_lite.roads.topology import (
-    TOUCH_PX,
-    as_parts_of,
-    as_shapes,
-    components,
-    connect,
-    insert_junctions,
-    split_at,
-)
-from navgpt_lite.roads.types import Point, Road, Roads, Value, lines_of
-from navgpt_lite.vectors.schemas import direction, speed_kph
+from navgpt_lite.mapping.mapper import Mapper
+from navgpt_lite.roads.geometry import from_shapely, length
+from navgpt_lite.roads.types import Point, Road, Roads
+from navgpt_lite.vectors.schemas import speed_kph
 
-HEADINGS = ("north-south", "northeast-southwest", "east-west", "northwest-southeast")
-MODE_KPH = {"by car": 30, "by bicycle": 15, "on foot": 5}  # a car's is for roads that state none
-# Attributes that no file has: whether a known road was seen, and the line to the query's place.
-STATUS, LINK = "\0status", "\0link"
+MAX_WHOLE_TILES = 1000  # in area: a larger image is a job for `predict`
+MODE_KPH = {"drive": 30, "bike": 15, "walk": 5}  # a car's is for roads that state none
+NEAR_TILES = 0.25  # how far "near" reaches
+COMPARE = {"<": lt, "<=": le, "=": eq, ">=": ge, ">": gt}
+FLAG_VALUES = {  # each flag's field, and the values that it stands for
+    "new": ("status", ["missing"]),
+    "predicted": ("status", ["missing"]),
+    "known": ("status", ["known", "undetected"]),
+    "unseen": ("status", ["undetected"]),
+    "oneway": ("direction", ["one-way"]),
+    "bridge": ("level", ["bridge"]),
+    "tunnel": ("level", ["tunnel"]),
+}
+FLAG_TESTS = {
+    "sure": Step("compare", "confidence", ">=", 0.8),
+    "unsure": Step("compare", "confidence", "<", 0.5),
+    "curvy": Step("compare", "curve", ">", 1.1),
+}
+# These speak of a whole street. Any other filter keeps those of its segments that pass.
+OF_WHOLE = {"meets", "within", "length", "crossings", "curve", "curvy", "vertices", "loop", "edge"}
 
 
-class RoadTable:
-    """The drawn and the known roads of a view as one network, in the scene's pixels."""
+class Atlas:
+    """An open image: the view, and the roads of each part that has been asked about."""
 
-    def __init__(self, view: View, mapper: Mapper, legend: Legend) -> None:
-        self.view, self.legend, scene = view, legend, view.scene
-        self.drawn = mapper.roads(None if is_tile(scene) else view.box)
-        self.roads, self.has_known = self.drawn.part.roads, mapper.known is not None
-        self._named = cache(lambda name: self.passing(self.roads, [Filter("name", name)]))
-        self._trace = cache(Mapper(mapper.model, scene).trace)
-        if mapper.known is not None:
-            uses = Counter(point for road in mapper.known for point in vertices(road.line))
-            nodes, unseen = {point for point in uses if uses[point] > 1}, set(mapper.unseen)
-            known = [
-                Road(line, 1, {**road.attributes, STATUS: "unseen" if road in unseen else "known"})
-                for road in mapper.known
-                for part in clip([road.line], view.box)
-                for line in split_at(part, nodes)
-            ]
-            new, known = as_one_network(self.roads, known)
-            self.roads = new + known
-        # A model that draws single tiles gives loose lines, which meet where they nearly do.
-        is_loose = mapper.model.windows.max_strides == 1 and is_tile(scene) and not self.has_known
-        self._snap_px = REACH_SHARE * scene.tile.size_px * is_loose
+    def __init__(self, mapper: Mapper, view: View) -> None:
+        self.mapper, self.view = mapper, view
+        self.legend = Legend(mapper.model.labels, mapper.known)
+        self.last: Selection | None = None
+        self.trace = cache(Mapper(mapper.model, mapper.scene).trace)
+        self._tables: dict[View, RoadTable] = {}
 
-    def joined(self, roads: Roads) -> Roads:
-        """Return roads that share a node wherever they meet."""
-        if self._snap_px and roads:
-            return as_parts_of(connect(lines_of(roads), self._snap_px), roads)
-        return roads
+    def table(self, view: View) -> RoadTable:
+        if math.prod(view.size) > MAX_WHOLE_TILES * view.scene.tile.size_px**2:
+            raise UserError(f"{view.scene.name} is too large to map in chat. Use predict.")
+        if view not in self._tables:
+            self._tables[view] = RoadTable(view, self.mapper, self.legend)
+        return self._tables[view]
+
+    def select(self, steps: Steps) -> "Selection":
+        return Selection(self, self.table(self._scope(steps)), steps)
+
+    def _scope(self, steps: Steps) -> View:
+        """A name, or a place beyond the view, widens a question. A follow-up keeps its scope."""
+        view, options = self.view, [one for step in steps for one in step.options]
+        if asked := [step.word for step in steps if step.kind == "scope"]:
+            return view.whole if asked[-1] == "whole" else view
+        values = [one for one in options if one.kind == "value"]
+        names = [one for one in values if self.legend.look_up(one.word)[0] == "name"]
+        if self.last and self.last.steps[1:] and all(one.negated for one in names):
+            before = {step for step in self.last.steps if step.kind != "item"}
+            if before <= set(steps) and steps[0].word != "route":
+                return self.last.view
+        points = [one.place for one in options if isinstance(one.place, Location)]
+        is_beyond = not all(view.holds(view.locate(point)) for point in points)
+        is_named = names or any(isinstance(one.place, tuple) for one in options)
+        return view.whole if is_named or is_beyond else view
+
+
+class Selection:
+    def __init__(self, atlas: Atlas, table: RoadTable, steps: Steps) -> None:
+        self.atlas, self.table, self.view, self.steps = atlas, table, table.view, steps
+        self.noun, self.items = "segments", [Item([road]) for road in table.roads]
+        self.unstated = set[str]()  # the fields for lack of which something was left out
+        self.ties = 0  # with the last of a rank
+        self.place = cache(self._place)
+        self._is_ranked = False
+        options = {step.kind: step for step in steps}
+        self.mode = options["mode"].word if "mode" in options else "drive"
+        at = options.get("at", Step("at"))
+        self.given_kph = at.number and at.number * (MILE_KM if at.unit == "mph" else 1)
+        self.stops = [s.place for word in ("from", "via", "to") for s in steps if s.word == word]
+        self.last_steps = steps  # those from the last noun on
+        for number, step in enumerate(steps):
+            if step.word == "route":
+                self._route(steps[number + 1 :])
+            elif step.kind == "traced":
+                self.noun, self.items = "roads", self._streets(atlas.trace(self.point(step.place)))
+            elif step.kind == "noun":
+                self._step_to(step.word, is_first=not number)
+                self.last_steps = steps[number:]
+            elif step.kind in FILTERS and self.noun != "route":
+                self.items = self.passing(self.items, step)
+            elif step.kind in RANKS:
+                self._rank(step)
+
+    @property
+    def roads(self) -> Roads:
+        return Item.roads_of(self.items)
+
+    @property
+    def shape(self) -> shapely.Geometry:
+        return shapely.GeometryCollection([item.shape for item in self.items])
+
+    @property
+    def is_road(self) -> bool:
+        return self.noun in ("roads", "segments", "route")
+
+    @property
+    def region(self) -> shapely.Geometry:
+        """The view, or the part of it that the steps keep to."""
+        region = shapely.box(*self.view.box)
+        for step in self.steps:
+            region = self._cut(region, step) if step.kind == "in" else region
+        return region
+
+    def kph(self, road: Road) -> float:
+        stated = speed_kph(road.attributes) if self.mode == "drive" else None
+        return self.given_kph or stated or MODE_KPH[self.mode]
+
+    def point(self, place: Place) -> Point:
+        """Return a place as one point: of a road, its middle."""
+        return shapely.shortest_line(shape := self.place(place), shape.centroid).coords[0]
+
+    def require(self, field: str, unit: str | None = None) -> None:
+        """Decline a field or a unit that nothing here can give."""
+        has_known, words = self.table.has_known, self.table.legend.words
+        if field in ("status", "name", "direction", "level", "speed") and not has_known:
+            raise Declined(f"Only a known map tells a road's {field}. Start with --known ROADS.")
+        if field in ("class", "surface", "lanes") and not words.get(field):
+            raise Declined(f"Neither the model nor a known map states a road's {field}.")
+        if unit in METRES and unit != self.view.unit(unit):
+            raise Declined("This image has no scale, so give a length in px.")
+
+    def passing(self, items: list[Item], step: Step) -> list[Item]:
+        """Return the items that pass a filter. In a part, a road is only its stretch there."""
+        if not self.is_road or any({x.kind, *x.word.split()} & OF_WHOLE for x in step.options):
+            return [item for item in items if self._passes(item, step)]
+        roads = Item.roads_of(items)
+        if all(one.kind == "in" for one in step.options):
+            pieces = ((road, from_shapely(self._cut(Item([road]).shape, step))) for road in roads)
+            roads = [road.along(line) for road, own in pieces for line in own if length(line) > 0.1]
+        else:
+            roads = [road for road in roads if self._passes(Item([road]), step)]
+        return self._streets(roads)
+
+    def _cut(self, shape: shapely.Geometry, step: Step) -> shapely.Geometry:
+        region = shapely.union_all([self.view.region(one.word) for one in step.options])
+        return shape - region if step.negated else shape & region
+
+    def _passes(self, item: Item, step: Step) -> bool:
+        fits = [(self._fits(item, one), one) for one in step.options]
+        if any(fit is not None and fit != one.negated for fit, one in fits):
+            return True
+        self.unstated.update(self._field(one)[0] for fit, one in fits if fit is None)
+        return False
+
+    def _field(self, step: Step) -> tuple[str, list[str]]:
+        """Return the field that a filter reads, and the values that it wants."""
+        if step.kind == "value" or step.word in ("major", "minor"):
+            field, _, values = self.table.legend.look_up(step.word)
+            return field, values
+        return FLAG_VALUES.get(step.word, (FLAG_TESTS.get(step.word, step).word, []))
+
+    def _fits(self, item: Item, step: Step) -> bool | None:
+        """Whether an item fits a filter, negation aside, or None if it states no such value."""
+        table, shape, step = self.table, item.shape, FLAG_TESTS.get(step.word, step)
+        field, values = self._field(step)
+        self.require({"predicted": "", "named": "name"}.get(step.word, field), step.unit)
+        taught = table.legend.words.get(field, {})
+        if taught and values and not (table.has_known or taught.keys() & values):
+            raise Declined(f"This model knows a road's {field} only as {', '.join(taught)}.")
+        if values:
+            columns = ("name", "ref") if field == "name" else (field,)
+            words = {table.word(road, name) for road in item.roads for name in columns} - {None}
+            return any(str(w).removesuffix(" link") in values for w in words) if words else None
+        if step.kind == "compare":
+            value, asked = table.number(item, field, step.unit), step.number
+            if asked is None:
+                other = self.atlas.select(step.place).roads if isinstance(step.place, tuple) else []
+                asked = table.number(Item(other), field) if other else None
+            elif field == "confidence" and asked > 1:
+                asked /= 100
+            is_stated = value is not None and asked is not None
+            return COMPARE[step.op](round(value, 3), round(asked, 3)) if is_stated else None
+        if step.place and self._is_part_of(item, step.place):
+            return step.negated  # a road neither meets nor avoids itself
+        match step.kind, step.word:
+            case "in", part:
+                return shape.intersects(self.view.region(part))
+            case "running", part:
+                way = Road(np.array([(0, 0), self.view.steps(part)]))
+                return table.word(way, "heading") == table.word(item.roads[0], "heading")
+            case "meets", _:
+                return table.meets(item, self.place(step.place))
+            case "within", _:
+                gap = table.distance(shape, self.place(step.place), step.unit)
+                return round(gap, 3) <= (self.near if step.number is None else step.number)
+            case "beyond", part:
+                start, end = shapely.shortest_line(self.place(step.place), shape.centroid).coords
+                return bool(np.subtract(end, start) @ self.view.steps(part) > table.touch_px)
+            case _, "named":
+                return any(table.word(road, "name") for road in item.roads)
+            case _, "deadend":
+                return bool(table.on(table.dead_ends, shape))
+            case _, "loop":
+                return shape.is_closed
+        return shape.dwithin(table.main_network, table.touch_px)  # "attached"
 
     @cached_property
-    def nodes(self) -> dict[str, Roads]:
-        """The junctions and the dead ends from the top down, each as a road of no length."""
-        pairs = ((end, road) for road in self.joined(self.roads) for end in ends(road.line))
-        meeting = map_reduce(pairs, itemgetter(0), lambda pair: pair[1].attributes.get("name"))
-        found: dict[str, Roads] = {"junction": [], "dead end": []}
-        for node, own in sorted(meeting.items(), key=lambda item: item[0][::-1]):
-            names = " and ".join(dict.fromkeys(str(name) for name in own if name))
-            point = Road(np.array([node, node]), 1, {"degree": len(own), "name": names})
-            if len(own) > 2 or (len(own) == 1 and not self.view.is_at_edge(node)):
-                found["junction" if len(own) > 2 else "dead end"].append(point)
-        return found
+    def near(self) -> int:
+        side = np.array([(0, 0), (self.view.scene.tile.size_px, 0)])
+        return round(NEAR_TILES * self.view.length([side]))
 
-    def on(self, some: Roads, roads: Roads) -> Roads:
-        """Return those of `some` that have an end on `roads`."""
-        tips = as_shapes([end for road in some for end in ends(road.line)])
-        hits = shapely.STRtree(_shapes(roads)).query(tips, "dwithin", self._snap_px + TOUCH_PX)
-        return [some[number] for number in np.unique(hits[0] // 2)]
+    def _is_part_of(self, item: Item, place: Place) -> bool:
+        """Whether a place is, or holds, this very road or junction."""
+        shape, parts = item.shape, shapely.get_parts(self.place(place))
+        if shapely.get_dimensions(shape) != shapely.get_dimensions(parts[0]):
+            return False
+        middles = [Item([road]).shape.interpolate(0.5, True) for road in item.roads]
+        probes = middles if shape.length and not shape.area else [shape]
+        return shapely.dwithin(probes, self.place(place), 0.01).all()
 
-    def value(self, road: Road, field: str, unit: str | None = None) -> Value | None:
-        """Return a road's value of a field, or None if that is not known."""
-        attributes, is_known = road.attributes, STATUS in road.attributes
-        name = attributes.get("name", attributes.get("ref"))
-        match field:
-            case "length":
-                return self.view.lengths([road.line], unit)[0]
-            case "distance" if LINK in attributes:
-                return self.view.lengths([shapely.get_coordinates(attributes[LINK])], unit)[0]
-            case "degree":
-                return attributes.get(field)
-            case "confidence":
-                return None if is_known else road.confidence
-            case "heading":
-                bearing = self.view.bearing(road.line)
-                return "in a ring" if bearing is None else HEADINGS[round(bearing / 45) % 4]
-            case "end":
-                return "dead" if self.on(self.nodes["dead end"], [road]) else "through"
-            case "status":
-                return str(attributes.get(STATUS, "missing"))
-            case "name":
-                return "unnamed" if name is None else str(name)
-            case "naming":
-                return "unnamed" if name is None else "named"
-            case "direction" if is_known:
-                return "one-way" if direction(attributes) else "two-way"
-            case "level" if is_known:
-                return next((key for key in ("bridge", "tunnel") if key in attributes), "ground")
-            case "speed limit":
-                kph = speed_kph(attributes)
-                return kph and round(kph / (METRES["mi"] / 1000 if unit == "mph" else 1))
-        word = self.legend.word(attributes, field)
-        return int(word) if field == "lanes" and word and word.isdecimal() else word
+    def _place(self, place: Place) -> shapely.Geometry:
+        if isinstance(place, Location):
+            return shapely.Point(self.view.locate(place))
+        if isinstance(place, str):
+            here = self.atlas.view.focus or self.atlas.view.anchor("middle")
+            return shapely.Point(here if place == "here" else self.view.anchor(place))
+        if not (found := self.atlas.select(place)).items:
+            raise Declined(f"Found no {' '.join(step.text for step in place)} to measure from.")
+        return found.shape
 
-    def fits(self, road: Road, one: Filter) -> bool | None:
-        """Whether a road passes a filter, or None if it states no such value."""
-        if one.field == "meeting":
-            named = self._named(str(one.value))
-            meets = self.on([road], named) and not self.fits(road, Filter("name", one.value))
-            return bool(meets) == (one.comparison == "=")
-        value = self.value(road, one.field, one.unit)
-        if value is None or isinstance(value, str) != isinstance(one.value, str):
-            return None
-        if isinstance(one.value, str):
-            has_ref = one.field == "name" and one.value == road.attributes.get("ref")
-            covers = has_ref or self.legend.covers(spoken(one.value), spoken(value))
-            return covers == (one.comparison == "=")
-        return COMPARISONS[one.comparison][0](value, *one.value)
+    def _streets(self, roads: Roads) -> list[Item]:
+        """Return segments as items: those of one name are one road. The longest comes first."""
+        is_merged = self.noun == "roads"
+        groups = map_reduce(
+            roads, lambda road: (is_merged and self.table.word(road, "name")) or road
+        )
+        items = list(map(Item, groups.values()))
+        return items if self._is_ranked else sorted(items, key=lambda item: -item.shape.length)
 
-    def passing(self, roads: Roads, filters: Iterable[Filter]) -> Roads:
-        """Return the roads that pass all filters, of which a field's wanted values are one."""
-        groups = map_reduce(filters, lambda one: one.field if one.comparison == "=" else one)
-        return [r for r in roads if all(any(self.fits(r, x) for x in g) for g in groups.values())]
+    def _step_to(self, noun: str, is_first: bool) -> None:
+        table, roads, shape, own = self.table, self.roads, self.shape, set(self.roads)
+        self.noun, self._is_ranked = noun.replace("neighbours", "roads"), False
+        if noun == "junctions":
+            self.items = table.junctions if is_first else table.on(table.junctions, shape)
+        elif noun == "networks":
+            self.items = table.networks(roads)
+        elif noun == "blocks":
+            areas = shapely.polygonize([Item([road]).shape for road in table.joined(roads)]).geoms
+            items = (Item(list(map(Road, from_shapely(area.boundary))), area) for area in areas)
+            self.items = sorted(items, key=lambda item: -item.shape.area)
+        elif noun == "neighbours":
+            others = self._streets([road for road in table.roads if road not in own])
+            self.items = [item for item in others if table.meets(item, shape)]
+        else:
+            self.items = self._streets(roads)
 
-    def select(self, query: Query) -> Roads:
-        """Return the roads that a query is about, or its nodes as roads of no length."""
-        if query.noun == "road":
-            return self._narrowed(self._way(query) if query.is_route else self.roads, query)
-        of_nodes, of_roads = query.split()
-        nodes = self.on(self.nodes[query.noun], self.select(of_roads))
-        for name in query.names:  # where they meet, and not where either has a junction
-            nodes = self.on(nodes, self._named(name))
-        return self._narrowed(nodes, of_nodes)
+    def _rank(self, step: Step) -> None:
+        self._is_ranked, self.ties = True, 0
+        if step.kind == "item":
+            self.items = self.items[-1 if step.count == "last" else int(step.count) - 1 :][:1]
+            return
+        self.require(step.word)
+        values = {}
+        for item in self.items:
+            if step.place and not self._is_part_of(item, step.place):
+                values[item] = item.shape.distance(self.place(step.place))
+            elif not step.place and (value := self.table.number(item, step.word)) is not None:
+                values[item] = value
+        if not step.place and len(values) < len(self.items):
+            self.unstated.add(step.word)
+        items = sorted(values, key=values.__getitem__, reverse=step.op in ("most", "farthest"))
+        self.items = kept = items if step.count == "all" else items[: int(step.count or 1)]
+        self.ties = sum(abs(values[one] - values[kept[-1]]) < 0.005 for one in items[len(kept) :])
 
-    def _narrowed(self, roads: Roads, query: Query) -> Roads:
-        """In a part, a road is only its stretch there, but one that reaches an edge is whole."""
-        if len(query.places) == 1:
-            (place,), here = query.places, shapely.Point(self.stop(query.places[0]))
-            roads = self._trace(here.coords[0]) if query.traced else roads
-            if isinstance(place, str):
-                here = shapely.multilinestrings(_shapes(self._named(place)))
-                roads = [road for road in roads if road not in self._named(place)]
-            links = shapely.shortest_line(_shapes(roads), here)
-            roads = [
-                replace(road, attributes={**road.attributes, LINK: link})  # type: ignore[dict-item]
-                for road, link in zip(roads, links, strict=True)
-            ]
-        if part := query.part:
-            region, shapes = self.view.region(part), _shapes(roads)
-            if "edge" in part.words or query.noun != "road":
-                roads = list(compress(roads, shapely.intersects(shapes, region) != part.outside))
-            else:
-                cut = shapes - region if part.outside else shapely.intersection(shapes, region)
-                pieces = zip(roads, map(from_shapely, cut), strict=True)
-                roads = [
-                    road.along(line) for road, own in pieces for line in own if length(line) > 0.1
-                ]
-        roads = self.passing(roads, query.filters)
-        if rank := query.rank or (Rank("distance", False) if query.is_single else None):
-            values = {road: self.value(road, rank.field) for road in roads}
-            numbers = {road: v for road, v in values.items() if isinstance(v, int | float)}
-            roads = sorted(numbers, key=numbers.__getitem__, reverse=rank.descending)
-            return roads[rank.start : rank.stop]
-        return roads
+    def _route(self, steps: Steps) -> None:
+        roads, is_fastest = self.table.roads, Step("fastest") in steps
+        for step in steps:
+            if step.kind == "noun":
+                break
+            if step.kind in FILTERS and step.negated:  # a road that states nothing is not avoided
+                roads = [road for road in roads if not self._fits(Item([road]), step)]
+            elif step.kind in FILTERS:
+                roads = [road for road in roads if self._passes(Item([road]), step)]
+        stops = list(map(self.point, self.stops))
+        # Any road in a part will do, so take the nearest network that reaches every part.
+        if regions := [
+            self.view.region(x) for x in self.stops if isinstance(x, str) and x != "here"
+        ]:
+            serving = [n for n in self.table.networks(roads) if n.shape.intersects(regions).all()]
+            serving.sort(key=lambda network: network.shape.distance(shapely.points(stops)).min())
+            roads = Item.roads_of(serving[:1])
 
-    def kph(self, road: Road, query: Query) -> float:
-        stated = speed_kph(road.attributes) if query.mode == "by car" else None
-        return query.kph or stated or MODE_KPH[query.mode]
+        def cost(road: Road) -> float:
+            return length(road.line) / (self.kph(road) if is_fastest else 1)
 
-    def stop(self, place: Place | Part | str) -> Point:
-        """Return where a route's stop is: for a name, the middle of that road."""
-        if not isinstance(place, str):
-            return self.view.locate(place) if isinstance(place, Place) else self.view.anchor(place)
-        shape = shapely.multilinestrings(_shapes(self._named(place)))
-        return shapely.shortest_line(shape, shape.centroid).coords[0]
-
-    def _way(self, query: Query) -> Roads:
-        """Return a route's legs in order. A stop moves to the nearest road that may be used."""
-        limits = [one for one in query.allowed if one.comparison != "="]  # unstated values pass
-        roads = self.passing(self.roads, set(query.allowed) - set(limits))
-        roads = self.joined([r for r in roads if False not in (self.fits(r, x) for x in limits)])
-        if regions := [self.view.region(one) for one in query.places if isinstance(one, Part)]:
-            # Any road in a part will do, so keep the networks that reach every part.
-            groups = (list(map(Road, lines)) for lines in components(lines_of(roads)))
-            serving = (g for g in groups if shapely.union_all(_shapes(g)).intersects(regions).all())
-            roads = self.on(roads, list(chain(*serving)))
-        if not roads:
-            return []
-        stops, graph = list(map(self.stop, query.places)), nx.MultiDiGraph()
-        roads, node_of = insert_junctions(roads, stops, math.inf)
-        for road in roads:
-            cost = length(road.line) / (self.kph(road, query) if query.fastest else 1)
-            ahead = 0 if query.mode == "on foot" else direction(road.attributes)
-            for line in (road.line[::step] for step in ([ahead] if ahead else [1, -1])):
-                graph.add_edge(*ends(line), weight=cost, road=road.along(line))
-        if len(set(nodes := [node_of[stop] for stop in stops])) == 1:
-            raise UserError("both places are nearest to one point of a road. Pick two apart.")
-        if not all(nx.has_path(graph, *pair) for pair in pairwise(nodes)):
-            return []
-        paths = (nx.shortest_path(graph, *pair, "weight") for pair in pairwise(nodes))
-        edges = (graph[a][b].values() for path in paths for a, b in pairwise(path))
-        return [min(own, key=itemgetter("weight"))["road"] for own in edges]
-
-
-def bare(road: Road) -> Road:
-    """Return a road without the attributes that the table gave it."""
-    own = {name: value for name, value in road.attributes.items() if name not in (STATUS, LINK)}
-    return replace(road, attributes=own)
-
-
-def _shapes(roads: Roads) -> NDArray[np.object_]:
-    return to_shapely(lines_of(roads))
+        legs = roads and self.table.way(roads, stops, cost, on_foot=self.mode == "walk")
+        self.noun, self.items = "route", []
+        if legs:
+            points = [legs[0].line[0], *(point for leg in legs for point in leg.line[1:])]
+            self.items = [Item(legs, shapely.LineString(points))]

@@ -1,7 +1,7 @@
 """The part of a scene that is being talked about, and how places and lengths in it are said."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 import shapely
 
+from navgpt_lite.conversation.query import Location
 from navgpt_lite.errors import UserError
 from navgpt_lite.imagery.crs import LONLAT
 from navgpt_lite.imagery.scene import Scene
@@ -25,39 +26,22 @@ MIDDLE = (0.25, 0.75)  # as shares of a side
 
 
 @dataclass(frozen=True)
-class Place:
-    point: Point
-    lonlat: bool = False  # or else the pixels of the image file
-
-    def __str__(self) -> str:
-        return str(self.point) if self.lonlat else "pixel ({:g}, {:g})".format(*self.point)
-
-
-@dataclass(frozen=True)
-class Part:
-    words: tuple[str, ...]  # sides, "middle" and "edge"
-    outside: bool = False
-
-    def negated(self) -> "Part":
-        return Part(self.words, not self.outside)
-
-    def __str__(self) -> str:
-        return f"the {' '.join(self.words)}"
-
-
-@dataclass(frozen=True)
 class View:
-    """A tile of a scene, or all of it. Arguments and results are in the scene's pixels."""
+    """A tile of a scene, or all of it. Arguments and results are in the scene's pixels.
+
+    A part of it is some words, such as "north east", "middle" or "left edge".
+    """
 
     scene: Scene
     box: PixelBox
+    focus: Point | None = field(default=None, compare=False)  # where the user asked to go
 
     @classmethod
     def around(cls, scene: Scene, x: float, y: float) -> Self:
         width, height = (min(side, scene.tile.size_px) for side in (scene.width, scene.height))
         left = min(max(0, round(x - width / 2)), scene.width - width)
         top = min(max(0, round(y - height / 2)), scene.height - height)
-        return cls(scene, (left, top, left + width, top + height))
+        return cls(scene, (left, top, left + width, top + height), (x, y))
 
     @property
     def whole(self) -> "View":
@@ -85,17 +69,15 @@ class View:
             return self.scene.read_reduced(factor)
         return self.scene.read(*self.box[:2], *self.size)[0]
 
-    def area_km2(self, part: Part | None = None) -> float:
-        whole = math.prod(self.size)
-        inside = self.region(part).area if part else whole
-        area_px = whole - inside if part and part.outside else inside
-        return area_px * (self.scene.pixel_m or 0) ** 2 / 1e6
+    def km2(self, shape: shapely.Geometry) -> float:
+        return shape.area * (self.scene.pixel_m or 0) ** 2 / 1e6
 
     def __str__(self) -> str:
         scene = self.scene
         text = "{}, {} x {} px".format(Path(scene.name).name, *scene.source_size)
         if scene.source_m:
-            text += f" of {scene.source_m:.3g} m, {self.whole.area_km2():,.3f} km²"
+            area = self.km2(shapely.box(*self.whole.box))
+            text += f" of {scene.source_m:.3g} m, {area:,.3f} km² ({100 * area:,.1f} ha)"
         if crs := scene.source.grid.crs:
             text += f", in {crs.to_string()[:40]}"
         if self.scope:
@@ -105,7 +87,7 @@ class View:
             text += f", around {self.names(self.corners.mean(axis=0)[None])[0]}"
         return text + "."
 
-    def locate(self, place: Place) -> Point:
+    def locate(self, place: Location) -> Point:
         """Return where in the scene a user's place is, or say which places there are."""
         scene, point = self.scene, np.array([place.point], float)
         if place.lonlat and not scene.crs:
@@ -135,13 +117,13 @@ class View:
             return [f"({x:.6f}, {y:.6f})" for x, y in self.scene.to_map(points)]
         return [f"({x}, {y})" for x, y in self.scene.to_source([points])[0].round().astype(int)]
 
-    def lengths(self, lines: Lines, unit: str | None = None) -> list[float]:
-        """Return lengths as `predict` measures them, or in the image file's pixels."""
+    def length(self, lines: Lines, unit: str | None = None) -> float:
+        """Return the total length as `predict` measures them, or in the image file's pixels."""
         if (unit := self.unit(unit)) == "px":
-            return list(map(length, self.scene.to_source(lines)))
+            return sum(map(length, self.scene.to_source(lines)))
         own = SceneRoads(self.scene, list(map(Road, lines))).lengths
         unit_m = 1 if self.scene.crs else self.scene.source_m or 1
-        return [value * unit_m / METRES[unit] for value in own]
+        return sum(own) * unit_m / METRES[unit]
 
     def unit(self, asked: str | None = None) -> str:
         """Return the unit of length that was asked for, if the image has a scale."""
@@ -152,24 +134,24 @@ class View:
         east, south = np.linalg.solve(self._compass.T, line[-1] - line[0])
         return math.degrees(math.atan2(east, -south)) % 180 if east or south else None
 
-    def steps(self, part: Part) -> Points:
+    def steps(self, part: str) -> Points:
         """Return a part's direction in the picture, whose top need not be north."""
-        ways = [np.array(PICTURE_SIDES.get(word, (0, 0))) for word in part.words]
-        way = sum(ways + [COMPASS_SIDES.get(word, (0, 0)) @ self._compass for word in part.words])
+        ways = [np.array(PICTURE_SIDES.get(word, (0, 0))) for word in part.split()]
+        way = sum(ways + [COMPASS_SIDES.get(word, (0, 0)) @ self._compass for word in part.split()])
         return np.rint(way / max(1, np.abs(way).max())).astype(int)
 
-    def region(self, part: Part) -> shapely.Geometry:
+    def region(self, part: str) -> shapely.Geometry:
         """A side is a half, a corner a quarter, and the middle is half as wide and high."""
-        rest, steps = MIDDLE if "middle" in part.words else (0, 1), self.steps(part)
+        rest, steps = MIDDLE if "middle" in part else (0, 1), self.steps(part)
         shares = np.transpose([[rest, (0.5, 1), (0, 0.5)][step] for step in steps])
         off_line = 0.02 * (shares == 0.5)  # so that a road along the middle is in one half only
         region = shapely.box(*(self.corners[0] + shares * self.size + off_line).ravel())
-        if "edge" not in part.words:
+        if "edge" not in part:
             return region
         inwards = -steps if steps.any() else np.array([[1], [-1]])
         return region - shapely.box(*(self.corners + self._edge_px * inwards).ravel())
 
-    def anchor(self, part: Part) -> Point:
+    def anchor(self, part: str) -> Point:
         """Return a part's outermost point: a corner, the middle of a side, or the very middle."""
         x, y = self.corners[0] + (1 + self.steps(part)) / 2 * self.size
         return x, y
@@ -189,7 +171,6 @@ class View:
         if not self.scene.crs:
             return np.eye(2)
         middle = self.scene.to_map(self.corners.mean(axis=0)[None], LONLAT)
-        here, *steps = self.scene.from_map(
-            middle + np.array([(0, 0), (1, 0), (0, -1)]) / 1e5, LONLAT
-        )
+        nudges = np.array([(0, 0), (1, 0), (0, -1)]) / 1e5
+        here, *steps = self.scene.from_map(middle + nudges, LONLAT)
         return (steps - here) / np.hypot(*(steps - here).T)[:, None]

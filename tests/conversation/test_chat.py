@@ -9,6 +9,7 @@ import subprocess
 import sys
 import termios
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,12 +33,15 @@ from navgpt_lite.conversation.repl import (
 from navgpt_lite.roads.overlay import ROAD_COLOUR
 
 ODD_NAME = "my [red]café:smile: tile.PNG"
+TESTS = str(Path(__file__).parents[1])
 PATIENCE_S, JOKE = 300, "Tell me a joke."
 # A real reply could end before Ctrl-C arrives.
 CHAT_WITH_AN_ENDLESS_REPLY = """
-import os, signal, time
+import os, signal, sys, time
+sys.path.insert(0, sys.argv[1])
+from chat_model import read_by_rote
 from navgpt_lite.cli import main
-from navgpt_lite.conversation import tagger
+from navgpt_lite.conversation.parser import Parser
 from navgpt_lite.conversation.guesser import Guesser
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
@@ -47,7 +51,7 @@ def endless(self, image, turns, question, tuned=True):
         time.sleep(0.01)
         yield "."
 
-Guesser.reply, tagger.ENCODER = endless, os.path.abspath("absent")
+Guesser.reply, Parser.readings, Parser.model = endless, read_by_rote, None
 os.login_tty(os.dup(0))
 raise SystemExit(main(["chat", "model"]))
 """
@@ -70,7 +74,6 @@ def chat(folder, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
         assert main(["chat", str(folder / "model")]) == 0
         answers, notes = capsys.readouterr()
-        notes = re.sub("Only plainly worded.*\n", "", notes)
         return answers.splitlines(), notes.splitlines()
 
     return pipe
@@ -120,9 +123,9 @@ def test_route_base_reset_and_help(chat, monkeypatch):
     lines = ["/route (12, 5) (45, 28)", "Any roads?", "/base", JOKE, "/reset", JOKE, "/help"]
     answers, _ = chat(f"/open {ODD_NAME}", *lines)
     assert answers[:5] == [
-        "The shortest way from pixel (12, 5) to pixel (45, 28) is 61 px long: "
-        "(9, 5), (9, 30), (45, 30) [pixels]. It lies 3 px and 2 px from the places given. "
-        "The image has no scale, so that has no time. The ends are 40 px apart in a straight line.",
+        "Found 1 route (from pixel (12, 5), to pixel (45, 28)), 61 px in all: "
+        "(9, 5), (9, 30), (45, 30) [pixels]. The image has no scale, so that has no time. "
+        "It lies 3 px and 2 px from the places given. The ends are 40 px apart in a straight line.",
         "Found a road",
         "[bold]Any roads?[/red]",
         f"[bold]{JOKE}[/red]",
@@ -185,7 +188,7 @@ class Terminal:
 def test_a_conversation_through_a_pseudo_terminal(folder):
     prompt = r"\x1b\[\?2004h"  # prompt_toolkit asks for bracketed paste when it is ready for keys
     orange = ";".join(map(str, ImageColor.getrgb(ROAD_COLOUR)))
-    terminal = Terminal([sys.executable, "-c", CHAT_WITH_AN_ENDLESS_REPLY], folder)
+    terminal = Terminal([sys.executable, "-c", CHAT_WITH_AN_ENDLESS_REPLY, TESTS], folder)
     try:
         terminal.type("", prompt)
         terminal.type("/open tow\t", r"n\.png")
@@ -194,7 +197,7 @@ def test_a_conversation_through_a_pseudo_terminal(folder):
         assert orange in terminal.type("where are the roads?\r", f"{re.escape(CAPTION)}.*{prompt}")
 
         pink = ";".join(map(str, ImageColor.getrgb(MARKED_COLOUR)))
-        assert pink in terminal.type("longest road?\r", f"50 px long.*{prompt}")
+        assert pink in terminal.type("longest road?\r", f"50 px in all.*{prompt}")
 
         terminal.type("Tell me a joke.\r", "after 0 turns")
         terminal.type("\x03", f"Stopped.*{prompt}")

@@ -106,10 +106,10 @@ def test_a_tile_of_a_scene_shows_the_roads_of_predict_and_questions_widen_to_all
     in_view = clip(everything.roads, (86, 86, 214, 214))
     assert sum(chat.roads().lengths) == pytest.approx(sum(map(length, in_view)), abs=0.01)
     assert (
-        chat.ask("Any junctions?")
+        chat.ask("list junctions")
         == "Found 1 junction in this tile: 4 roads meet at (150, 150) [pixels]."
     )
-    whole = chat.ask("And in the whole image?")
+    whole = chat.ask("list junctions whole")
     assert whole.startswith("Found 9 junctions in the whole image")
     assert "(150, 150)" in whole and whole.endswith("[pixels].")
 
@@ -140,7 +140,7 @@ def test_roads_found_in_a_scene_keep_their_place_on_the_map(tmp_path, by_lonlat)
     pixels, path = paint(lines([(470, 0), (470, 384)]), 640, 384), tmp_path / "scene.tif"
     write_raster(path, pixels, rasterio.Affine(1, 0, WEST, 0, -1, NORTH), UTM)
     chat, centre = Conversation(Tracer(max_strides=8), path), (448, 256)
-    assert chat.ask("Where are the roads?") == "Found no roads in this tile."
+    assert chat.ask("Where are the roads?").startswith("Found no roads in this tile.")
     chat.goto(*(lonlat(*centre) if by_lonlat else centre), lonlat=by_lonlat)
     (road,) = parse_caption(chat.roads().caption).roads
     assert np.sort(road.line, axis=0) == pytest.approx(np.array([(86, 0), (86, 128)]), abs=1)
@@ -175,12 +175,16 @@ def test_a_route_turns_where_drawn_roads_cross(model):
     assert route.lengths == [25 + 36]
 
 
-def test_lengths_are_measured_and_routes_are_never_left_to_the_language_model(model):
+def test_lengths_and_routes_are_measured(model):
     chat = Conversation(model, TOWN)
-    assert chat.ask("How long are the roads?").startswith("Found 2 roads, 90 px in all.")
-    assert "is 71 px long" in chat.ask("How far is it from (9, 0) to (50, 30)?")
-    chat.reset()
-    assert "/route" in chat.ask("How do I get from here to there?")
+    assert chat.ask("show length roads").startswith("Found 2 roads, 90 px in all.")
+    assert "71 px in all" in chat.ask("list route from [9, 0] to [50, 30]")
+
+
+def test_a_conversation_refuses_to_adapt():
+    with pytest.raises(UserError, match="cannot adapt"):
+        Conversation(Tracer(), TOWN, adapt=True)
+    assert Conversation(Tracer(), TOWN, adapt=False).view.size == (SIZE_PX, SIZE_PX)
 
 
 def test_the_shortest_way_round_a_ring_is_at_most_half_of_it(monkeypatch):

@@ -39,6 +39,7 @@ class Surveyor:
 
     tile, windows = TileSpec(300, 1.0), WindowGrid(200, 100, 8)
     recipe, manifest = SimpleNamespace(head="digits", task="coords"), MappingProxyType({})
+    source = "surveyor"
     labels = LabelSpec(
         {"highway": ("residential", "track"), "surface": ("asphalt", "gravel")}, True
     )

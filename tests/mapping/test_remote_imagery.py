@@ -46,7 +46,7 @@ def test_a_service_is_mapped_within_an_area_and_its_key_stays_out(predict, serve
 def test_chat_goes_to_a_place_on_a_service(server):
     chat = Conversation(Tracer(max_strides=4), server.xyz)
     chat.goto(*on_map([WIDE_ROADS[3][:1]])[0][0], lonlat=True)
-    assert chat.ask("How many junctions are there?").startswith("Found 1 junction")
+    assert chat.ask("count junctions").startswith("Found 1 junction")
 
 
 def test_a_small_area_of_a_large_cog_fetches_little_of_it(predict, server, tmp_path_factory):

@@ -1,0 +1,163 @@
+"""The grammar, the guards around the parser's model, and the examples that it learns from."""
+
+import random
+import re
+
+import parser_examples
+import pytest
+from town import open_town
+
+from navgpt_lite import UserError
+from navgpt_lite.conversation import parser
+from navgpt_lite.conversation.guesser import Guesser
+from navgpt_lite.conversation.query import Location, Step, parse, unquoted
+
+SAMPLE = 300  # of the conversations and patterns
+
+
+def read(line, *readings, previous=""):
+    """Return what is made of a line if the model offers `readings`, likeliest first."""
+    reader = parser.Parser()
+    reader.readings = lambda *_: [(parser.spaced(x), 0.5**n) for n, x in enumerate(readings, 1)]
+    (query,) = reader.read(line, previous, ["Elm Street"])
+    return f"cannot use {unquoted(query.argument)}" if query.verb == "cannot" else query.text
+
+
+def test_a_query_is_a_verb_and_steps():
+    (query,) = parse("show length roads not new or in north within 50 m [10, 20] as ft")
+    assert (query.verb, query.argument, query.unit) == ("show", "length", "ft")
+    assert query.steps[1:] == (
+        Step("flag", "new", negated=True, alternative=Step("in", "north")),
+        Step("within", number=50, unit="m", place=Location((10, 20))),
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["count", "count roads red", "list route from north", "list roads to north", "list new"]
+)
+def test_what_is_no_query_is_refused(text):
+    with pytest.raises(ValueError, match=r"not a|a start and an end"):
+        parse(text)
+
+
+@pytest.mark.parametrize("text", ["2.3, -48.5", "lat -48.5 lon 2.3", "(48.5° S, 2.3° E)"])
+def test_a_place_is_read_in_the_order_that_it_states(text):
+    assert Location.read(text) == Location((2.3, -48.5), lonlat=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "reading"),
+    [
+        ("roads over 100 yards", "list roads length > 10 yd"),
+        ("roads over 5 cm", "list roads length > 5 m"),
+        ("how long is Baker Street", "show length roads [bakery street]"),
+        ("save to out/a.gpkg", "save roads to [a.gpkg]"),
+        ("save to new-a.gpkg", "save roads to [a.gpkg]"),
+        ("road at -10.5, 20.5", "list roads nearest [10.5, 20.5]"),
+        ("road at 110, 20", "list roads nearest [10, 20]"),
+        ("any roads", "list list"),
+        ("count the roads", "count roads in north"),
+        ("how long is Elm Street", "show length roads [Elm Street] most speed"),
+        ("from 1,2 to 3,4", "list route from [1,2] to [3,4] walk"),
+    ],
+)
+def test_a_reading_that_invents_is_not_used(line, reading):
+    assert read(line, reading) == "unclear"
+
+
+@pytest.mark.parametrize(
+    ("line", "reading", "words"),
+    [
+        ("roads with confidence below 0.5", "list roads", "0.5"),
+        ("how long is it in feet", "show length roads", "feet"),
+        ("paved roads that aren't tracks", "list roads [paved] [tracks]", "aren't"),
+        ("new roads off Elm Street", "list roads new", "elm street"),
+        ("the ten longest", "list roads most length", "ten"),
+        ("the shortest road", "list roads most length", "shortest"),
+        ("roads in the north-east", "list roads in north", "east"),
+        ("roads under 50m", "list roads length > 50 m", "under 50"),
+        ("drop roads under 50 m", "list roads length < 50 m", "under 50"),
+        ("paved, not gravel", "list roads not [paved] [gravel]", "not gravel"),
+        ("any wrong roads in my map", "list roads new", "wrong"),
+        ("how wide is the road", "show length roads", "wide"),
+        ("what is that street called", "general", "called"),
+        ("how many houses are there", "look", "how many"),
+    ],
+)
+def test_words_that_a_reading_drops_are_named_back(line, reading, words):
+    assert read(line, reading) == f"cannot use {words}"
+
+
+def test_a_reading_may_take_from_the_previous_query_and_gets_its_case_back():
+    previous, reading = "list roads length > 50 m", "save roads length > 50 m to [My Roads.gpkg]"
+    assert read("save those to 'My Roads.gpkg'", reading, previous=previous) == reading
+    assert read("the five longest", "list roads most length 5") == "list roads most length 5"
+
+
+def test_the_likeliest_reading_that_passes_the_guards_is_used():
+    right = "count roads [paved] not [residential]"
+    line = "How many paved roads are not residential?"
+    assert read(line, "cannot [paved]", "count roads not [paved]", right) == right
+    assert read("roads near the school", "cannot [school]", "list roads") == "cannot use school"
+
+
+def test_a_follow_up_keeps_its_subject_and_has_none_after_a_refusal():
+    line, reading = "how long are they", "show length roads"
+    assert read(line, reading, previous="list roads new") == "cannot use they"
+    assert read(line, reading, previous="cannot [school]") == "unclear"
+    assert read(line, reading, previous="count roads") == reading
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"), [("Which is the shortest road?", ""), ("the shortest one", "list roads new")]
+)
+def test_a_whole_question_is_read_without_the_previous_query(line, shown):
+    reader, seen = parser.Parser(), []
+    reader.readings = lambda previous, _: seen.append(previous) or []
+    reader.read(line, "list roads new")
+    assert seen == [shown]
+
+
+def test_a_name_of_the_map_is_noticed_however_it_is_spelled(tmp_path):
+    chat = open_town(tmp_path)
+    chat.parser.readings = lambda *_: [(" show length roads", 1)]
+    assert chat.ask("how long is elm st").startswith('I cannot use "elm st"')
+
+
+def test_a_reading_with_a_close_rival_is_shown_and_not_answered_and_can_be_typed(tmp_path):
+    chat = open_town(tmp_path)
+    chat.parser.readings = lambda *_: [(" count roads new", 0.4), (" count roads unseen", 0.3)]
+    assert chat.ask("what is lacking").endswith("type it: count roads new")
+    assert chat.previous == "unclear" and chat.ask("count roads new").startswith("Found 4 roads")
+
+
+def test_without_the_base_model_queries_and_the_papers_questions_are_answered(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(parser, "BASE", str(tmp_path / "absent"))
+    chat = open_town(tmp_path)
+    assert chat.ask("How many roads are there?").startswith("Found 9 roads")
+    assert chat.ask("count roads new").startswith("Found 4 roads")
+    assert "not answered" in chat.ask("Which roads are new?")
+    assert caplog.text.count("can read little but queries") == 1
+
+
+def test_the_examples_queries_get_an_answer_or_a_clear_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Guesser, "reply", lambda *_: (piece for piece in ["[A guess] "]))
+    monkeypatch.setattr(parser_examples, "_point", lambda: random.choice(["210, 290", "390, 410"]))
+    names = [(name, None) for name in ("Elm Street", "Oak Avenue", "Mill Lane", "Main Street")]
+    monkeypatch.setitem(parser_examples.PHRASES, "name", names)
+    monkeypatch.setitem(parser_examples.PHRASES, "file", [("a.geojson", None)])
+    random.seed(0)
+    paths = [parser_examples.FOLDER / name for name in ("templates.txt", "conversations.txt")]
+    chat, sampler, said = open_town(tmp_path), parser_examples.Sampler(is_plain=True), []
+    for example in random.sample(list(parser_examples.read_examples(paths)), SAMPLE):
+        chat.goto(300, 300)
+        for _, _, reading in sampler.turns(example):
+            chat.parser.read = lambda *_, reading=reading: parse(reading)
+            try:
+                said.append(chat.ask("a line"))
+            except UserError as error:
+                said.append(str(error))
+    assert all(said) and sum(bool(re.match(r"Found \d", text)) for text in said) > len(said) / 3
