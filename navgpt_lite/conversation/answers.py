@@ -20,7 +20,6 @@ from navgpt_lite.roads.captions import NO_ROADS, ROAD_FOUND, write_caption
 from navgpt_lite.roads.geometry import CAPTION_TOLERANCE_PX, simplify
 from navgpt_lite.roads.types import Lines, Prediction, Road, Roads, lines_of
 from navgpt_lite.terminal import counted
-from navgpt_lite.vectors.export import from_scene
 
 MAX_LISTED = 10
 NUMBERS = grammar.NUMBER_FIELDS.split("|")
@@ -145,7 +144,7 @@ class Answer:
         parts = shapely.get_parts([item.shape for item in self.items])
         kinds = shapely.multipoints, shapely.multilinestrings, shapely.multipolygons
         shape = kinds[shapely.get_dimensions(parts[0])](parts) if len(parts) > 1 else parts[0]
-        shape = shapely.transform(shape, lambda xy: from_scene(self.view.scene, xy).round(7))
+        shape = shapely.transform(shape, lambda xy: self.view.scene.to_map(xy).round(7))
         text = shape.wkt if self.query.verb == "wkt" else shapely.to_geojson(shape)
         return f"{self.opening}:\n{text}"
 

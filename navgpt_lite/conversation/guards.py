@@ -91,7 +91,10 @@ FOLLOW_UP = (
 )
 ON_ROUTE = r"^to|^from|i|me|we|if|route|way|trip|us(?:e|ing)|via|through|on|without|avoid\w*"
 # What no query can say, and the parser is apt to overlook.
-UNMEASURED = r"(?<!-)wide[rst]*|widths?|narrowe[rst]+|steep\w*|busy|olde[rst]+|twice|times as"
+UNMEASURED = (
+    r"(?<!-)wide[rst]*|widths?|narrowe[rst]+|steep\w*|busy|olde[rst]+|twice|times as|"
+    r"[cm]m|centimet\w+|inch(?:es)?|nautical|furlongs?"
+)
 # What the vision-language model is never asked to guess.
 FACTS = r"how (?:many|long|far|wide|tall|big)|called|(?:name|area|length) of|distance|count the"
 
@@ -121,8 +124,9 @@ def as_typed(reading: str, source: str) -> str:
 
     def original(quote: re.Match[str]) -> str:
         # Part of a word, of a number or of a path is not a quote.
-        words = rf"(?<![\w/\\~.]){re.escape(unquoted(quote[0]))}(?![\w/\\]|\.\w)"
-        if match := re.search(rf"(?i)(?<!-){words}|(?<=\w-){words}(?<!\.\w{{3}})", source):
+        before = r"\w/\\~." + "-" * bool(re.search(r"[\d.]", quote[0]))
+        words = rf"(?i)(?<![{before}]){re.escape(unquoted(quote[0]))}(?![\w/\\]|\.\w)"
+        if match := re.search(words, source):
             return f"[{match[0]}]"
         raise ValueError(f"{quote[0]} is not in the line")
 

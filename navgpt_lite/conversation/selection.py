@@ -227,7 +227,7 @@ class Selection:
         shape, parts = item.shape, shapely.get_parts(self.place(place))
         if shapely.get_dimensions(shape) != shapely.get_dimensions(parts[0]):
             return False
-        middles = [Item([road]).shape.interpolate(0.5, True) for road in item.roads]
+        middles = [Item([road]).shape.interpolate(0.5, normalized=True) for road in item.roads]
         probes = middles if shape.length and not shape.area else [shape]
         return shapely.dwithin(probes, self.place(place), 0.01).all()
 

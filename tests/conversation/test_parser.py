@@ -49,13 +49,12 @@ def test_a_place_is_read_in_the_order_that_it_states(text):
     ("line", "reading"),
     [
         ("roads over 100 yards", "list roads length > 10 yd"),
-        ("roads over 5 cm", "list roads length > 5 m"),
         ("how long is Baker Street", "show length roads [bakery street]"),
         ("save to out/a.gpkg", "save roads to [a.gpkg]"),
         ("save to new-a.gpkg", "save roads to [a.gpkg]"),
         ("road at -10.5, 20.5", "list roads nearest [10.5, 20.5]"),
         ("road at 110, 20", "list roads nearest [10, 20]"),
-        ("any roads", "list list"),
+        ("any streets", "list list"),
         ("count the roads", "count roads in north"),
         ("how long is Elm Street", "show length roads [Elm Street] most speed"),
         ("from 1,2 to 3,4", "list route from [1,2] to [3,4] walk"),
@@ -68,9 +67,10 @@ def test_a_reading_that_invents_is_not_used(line, reading):
 @pytest.mark.parametrize(
     ("line", "reading", "words"),
     [
-        ("roads with confidence below 0.5", "list roads", "0.5"),
-        ("how long is it in feet", "show length roads", "feet"),
-        ("paved roads that aren't tracks", "list roads [paved] [tracks]", "aren't"),
+        ("roads with confidence below 0.5", "list roads", "0.5, confidence"),
+        ("roads over 5 cm", "list roads length > 5 m", "cm"),
+        ("roads over 50 feet", "list roads length > 50", "feet"),
+        ("paved roads that aren't tracks", "list roads [paved] [tracks]", "aren't tracks, aren't"),
         ("new roads off Elm Street", "list roads new", "elm street"),
         ("the ten longest", "list roads most length", "ten"),
         ("the shortest road", "list roads most length", "shortest"),
