@@ -2,7 +2,7 @@
 
 import re
 
-from navgpt_lite.conversation.query import QUOTE, parse, unquoted
+from navgpt_lite.conversation.query import QUOTE, SIDES, parse, unquoted
 
 COUNTING = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
@@ -44,31 +44,36 @@ IMPLIED = {
     "most confidence": r"most (?:confident|certain|sure|reliable)|highest (?:confidence|score)",
     "least confidence": r"least (?:confident|certain|sure|reliable)|lowest (?:confidence|score)",
     "confidence|sure|unsure": r"confiden\w+|how sure|\d+%",
-    "most|least|show": r"highest|lowest|fewest|(?<!at )most(?! of)|\w+ernmost",
+    "most|least|show": r"(?:high|low|few|bigg|larg|small)est|(?<!at )most(?! of)|\w+ernmost",
     "nearest|traced|spacing|distance": r"nearest|closest",
     "fastest|speed": r"fastest|quickest",
     "item": r"(?:second|third|2nd|3rd) (?:one|\w+est|most|least)",
     "junctions|crossings|spacing|summary": r"junctions?|intersections?|crossroads",
     "arms": r"(?:three|four|3|4).?ways?|t.junctions?",
-    "deadend": r"dead.?ends?|cul.de.sacs?|dangl\w+",
+    "deadend": r"dead.?ends?|cul.de.sacs?|dangl\w+|one way in",
     "unseen": r"wrong|no longer (?:there|exists?)|disappeared|undetected",
-    "new|predicted|unseen|known|named": r"mis+ing|unmapped|new (?:roads?|streets?|ones?)",
+    "new|predicted|unseen|known|named": (
+        r"(?<!merge the )(?<!combine the )(?:mis+ing(?! an? )|unmapped|new (?:road|street|one)s?)"
+    ),
     "known|new|predicted|unseen|status": r"(?:mapped|existing|known) (?:roads?|streets?)",
     "unseen|status|route|networks": r"still (?:there|exists?)",
-    "oneway|direction": r"(?:one|two).?way",
+    "oneway|direction": r"(?:one|two).?way(?! in and)",
     "not oneway|check": r"(?:not|\w+n't) one.?way",
     "not deadend|check": r"(?:not|\w+n't) (?:an? )?(?:dead.?end|cul.de.sac)s?",
     "bridge": r"bridges?",
     "tunnel": r"tunnels?",
     "curvy|curve": r"curv\w+|winding",
     "lanes": r"many lanes",
-    "speed": r"speed limits?",
+    "speed": r"speed limits?|maxspeed",
     "density": r"density",
     "name|named|list|save": r"called|names?|(?:un)?named",
     "surface|traced": r"(?:un)?paved|asphalt|tarmac|gravel|dirt|concrete",
     "class|traced": r"residential|primary|secondary|tertiary|motorways?|tracks|service roads?",
     "save|wkt|geojson": r"save|export",
     "wkt": r"wkt",
+    "<=|not|check": r"or (?:less|fewer|under|lower|below)|at most|no (?:more|longer) than",
+    ">=|not|check": r"or (?:more|over|higher|above)|at least",
+    "show|count(?!.* length)|route": r"add up",
     "px": r"in pixels",
     r"all|\d+": r"sort(?! of)|rank",
     "whole": r"(?:whole|entire) (?:image|scene|town|mosaic|picture)|whole$",
@@ -83,12 +88,13 @@ IMPLIED = {
 RANKING = r"\w*(?:est|most)|least|top|first|best|worst|(?:sort|rank|order|desc|asc|max|min)\w*"
 # A line with a subject and no sign of a follow-up is a whole question.
 SUBJECT = r"roads?|streets?|segments?|junctions?|intersections?|network|ends|summary|\[.+\]"
-THOSE = r"they|them|their|th[eo]se|(?:the|which|that) one(?!.way)"
+THOSE = r"they|them|their|th[eo]se|(?:the|which|that) one(?!.way)|what(?:'?s| is) left"
 FOLLOW_UP = (
     rf"^(?:and|or|but|no|not|with|in|per)|(?:what|how) about|its?|{THOSE}|ones?(?!.way)|"
     r"(?:that|this)(?! (?:are|is|have|do|tile|image|area|my)\w*)|(?<!is )(?<!are )there|same|such|"
     rf"now|only|just|too|also|instead|again|rest|(?:an)?other|remain\w*|meant?|^(?:{DROP})"
 )
+MOVING = r"(?:north|south|east|west)\w+|[ns][ew]|up|down|f[au]rther|more|again|keep|back|\d+"
 ON_ROUTE = r"^to|^from|i|me|we|if|route|way|trip|us(?:e|ing)|via|through|on|without|avoid\w*"
 # What no query can say, and the parser is apt to overlook.
 UNMEASURED = (
@@ -96,12 +102,15 @@ UNMEASURED = (
     r"[cm]m|centimet\w+|inch(?:es)?|nautical|furlongs?"
 )
 # What the vision-language model is never asked to guess.
-FACTS = r"how (?:many|long|far|wide|tall|big)|called|(?:name|area|length) of|distance|count the"
+FACTS = (
+    r"how (?:many|long|far|wide|tall|big)|called|(?:name|area|length) of|distance|count the|"
+    r"what(?:'?s| is) th(?:at|is) (?:road|street)|any (?:new|missing) roads"
+)
 
 
 def found(pattern: str, text: str) -> list[str]:
     """Return the whole words that match. A unit may follow its number without a space."""
-    return re.findall(rf"(?<![a-z'])(?:{pattern})(?![a-z'])", text.lower())
+    return re.findall(rf"(?<![a-z'_])(?:{pattern})(?![a-z'_]|\.[a-z])", text.lower())
 
 
 def stands_alone(line: str, previous: str) -> bool:
@@ -147,6 +156,10 @@ def unused_words(reading: str, line: str, previous: str) -> list[str]:
                 raise ValueError(f"{query.argument} can be used")
         elif query.verb in ("look", "general") and found(FACTS, line):
             return found(FACTS, line)
+        elif query.verb == "pan" and not found(f"{SIDES}|{MOVING}", line):
+            raise ValueError("nothing asks to move")
+        elif query.verb == "save" and found("merge|combine", line) and found("new", query.text):
+            raise ValueError("the known roads are wanted too")
         elif query.verb != "look":
             is_measured |= bool(query.steps) or query.verb in ("go", "pan")
     if not is_measured and _is_measurable(line):

@@ -191,8 +191,10 @@ class Selection:
                 asked = table.number(Item(other), field) if other else None
             elif field == "confidence" and asked > 1:
                 asked /= 100
-            is_stated = value is not None and asked is not None
-            return COMPARE[step.op](round(value, 3), round(asked, 3)) if is_stated else None
+            if value is None or asked is None:
+                return None
+            # To four figures, so that a road that is said to be 100 m long is not over 100 m.
+            return COMPARE[step.op](float(f"{value:.4g}"), float(f"{asked:.4g}"))
         if step.place and self._is_part_of(item, step.place):
             return step.negated  # a road neither meets nor avoids itself
         match step.kind, step.word:
