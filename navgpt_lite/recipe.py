@@ -154,6 +154,7 @@ class Recipe(Section):
 Entry = tuple[str, yaml.Node, str]  # a key, its value, and where it was given
 MAX_BYTES = 64 * 1024
 NULLS = {"", "~", "null", "Null", "NULL"}
+SECTIONS: dict[str, type[BaseModel]]
 SECTIONS = {"model": ModelRecipe, "data": DataRecipe, "train": TrainRecipe, "push": PushRecipe}
 KEYS = {name: field for name, field in Recipe.model_fields.items() if name not in SECTIONS}
 for section, kind in SECTIONS.items():

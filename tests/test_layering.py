@@ -49,7 +49,8 @@ def plain(name):
 def test_imports_run_one_way(layer):
     below, barred = list(LAYERS)[: list(LAYERS).index(layer)], LAYERS[layer]
     names = list(imports(ROOT / "navgpt_lite" / layer))
-    assert {name[1] for name in names if name[0] == "navgpt_lite"} <= {layer, *below, *BASE}
+    ours = {name[1] for name in names if name[0] == "navgpt_lite" and name[1:]}
+    assert ours <= {layer, *below, *BASE}
     assert not {name[0] for name in names} & barred
 
 

@@ -90,7 +90,7 @@ def pick(name: str) -> str:
 
 
 def _point() -> str:
-    x, y = (random.randrange(random.choice([250, 600, 3000])) for _ in range(2))
+    x, y = (str(random.randrange(random.choice([250, 600, 3000]))) for _ in range(2))
     if random.random() < 0.45:
         digits = random.choice([2, 3, 3, 4, 4, 5, 6])
         x, y = (f"{random.uniform(-n, 2 * n):.{digits}f}" for n in random.sample([5, 44, 85], 2))
@@ -195,7 +195,7 @@ def _in_order(steps: tuple[Step, ...]) -> str:
         text = step.text
         if isinstance(step.place, tuple) and not step.alternative:
             inner = re.sub(rf"^\( roads ({QUOTE}) \)$", r"\1", f"( {_in_order(step.place)} )")
-            text = re.sub(r"\( .* \)", lambda _, inner=inner: inner, text)
+            text = re.sub(r"\( .* \)", inner.replace("\\", r"\\"), text)
         keyed.append(
             ((min(run, 1) if step.kind == "scope" else run, kinds.index(step.kind), word), text)
         )
@@ -205,7 +205,7 @@ def _in_order(steps: tuple[Step, ...]) -> str:
 
 def resolved(query: str, previous: str) -> str:
     """Return a query in full and in its one right form."""
-    done = []
+    done: list[str] = []
     for text in query.split(" ; "):
         last = [one for one in parse(" ; ".join([previous or "next", *done])) if one.steps][-1:]
         own = list(last[0].steps) if last else [first_step("roads")]
@@ -215,7 +215,7 @@ def resolved(query: str, previous: str) -> str:
                 text, is_same = unit + text.removeprefix("same"), False
             else:
                 before, _, after = last[0].text.partition(" ".join(one.text for one in own))
-                added, unit = re.fullmatch(r"same(.*?)( as \w+)?", text).groups()
+                added, unit = re.findall(r"^same(.*?)( as \w+)?$", text)[0]
                 after = re.sub(r"( as \w+)?$", unit, after, count=1) if unit else after
                 text = f"{before}those{added}{after}"
         while found := re.search(r"\bthose\b(?![^\[]*\])", text):

@@ -57,7 +57,7 @@ class Tuned(nn.Module):
         return self.lm.lm_head(states[rows, columns - 1]).float(), tokens[rows, columns], rows
 
     def save(self, path: Path) -> None:
-        found = {}
+        found: dict[str, Tensor] = {}
         for kind, a, b in zip(self.kinds, self.a, self.b, strict=True):
             found |= {f"{kind}.A": a, f"{kind}.B": SCALE * b}
         save_file({name: one.detach().half().cpu() for name, one in found.items()}, path)

@@ -143,8 +143,8 @@ class Conversation:
 
         Pixels are those of the image file, as in `roads()`.
         """
-        stops = {"from": Location(tuple(start), lonlat), "to": Location(tuple(end), lonlat)}
-        ends = (Step("stop", word, place=place) for word, place in stops.items())
+        stops = ("from", start), ("to", end)
+        ends = (Step("stop", word, place=Location((x, y), lonlat)) for word, (x, y) in stops)
         if self.roads().unlocated:
             raise UserError(NOTHING_DRAWN)
         if not (found := self.atlas.select((Step("noun", "route"), *ends))).items:

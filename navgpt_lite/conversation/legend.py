@@ -83,7 +83,7 @@ class Legend:
 
     def look_up(self, text: str) -> tuple[str, str, list[str]]:
         """Return the field that some words speak of, how to say them, and the values meant."""
-        meanings = {}
+        meanings: dict[str, tuple[str, str, list[str]]] = {}
         for general, (field, own) in GROUPS.items():
             meanings |= {word: (field, word, [word]) for word in own.split("|")}
             meanings[general] = field, general, [general, *own.split("|")]

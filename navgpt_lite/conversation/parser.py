@@ -86,7 +86,7 @@ class Parser:
                         grown.append(([*tokens, token], before * prob, row))
             beams = sorted(grown, key=lambda beam: -beam[1])[:BEAMS]
             inputs = [tokens[-1:] for tokens, _, _ in beams]
-            cache.reorder_cache(torch.tensor([row for _, _, row in beams], dtype=torch.long))
+            cache.reorder_cache(torch.LongTensor([row for _, _, row in beams]))
         return sorted(finished.items(), key=lambda pair: -pair[1])
 
     @cached_property

@@ -46,7 +46,8 @@ def parse_crs(given: CRS | str | None, option: str = "--crs") -> CRS | None:
 
 
 def apply(transform: Affine, points: Points) -> Points:
-    return np.stack(transform @ (points[..., 0], points[..., 1]), axis=-1)
+    across, down, origin = transform.column_vectors
+    return points[..., :1] * across + points[..., 1:] * down + origin
 
 
 def reproject(points: Points, source: CRS, target: CRS) -> Points:

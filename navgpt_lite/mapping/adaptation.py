@@ -10,7 +10,7 @@ import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import shapely
@@ -122,7 +122,7 @@ def _train(given: Predictor, plots: list[Plot], work: Path, number: int, on_step
                 trials[rate] = run_trial(model, plots)
         head.set_label_rate(rate := max(trials, key=lambda rate: trials[rate].score))
         model.recipe = model.recipe.model_copy(update={"start_from": given.source})
-        record = {"train": TRAINING.model_dump(), "provenance": dataset.provenance}
+        record: dict[str, Any] = {"train": TRAINING.model_dump(), "provenance": dataset.provenance}
         record |= {"hidden_recall": trials[rate].recall, "calibration": CALIBRATION}
         save_adapter(model, work / f"adapter-{number}", record)
     return trials[rate]

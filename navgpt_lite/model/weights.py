@@ -3,7 +3,7 @@
 import os
 import re
 import zipfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from logging import getLogger
 from pathlib import Path
@@ -172,7 +172,7 @@ def match_names(
     return matched
 
 
-def check_fit(name: str, found: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
+def check_fit(name: str, found: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> None:
     check_tensors(
         name,
         missing=wanted.keys() - found.keys(),

@@ -250,7 +250,7 @@ class Trainer:
             batch_size=None,
             collate_fn=lambda step: pickle.dumps(read(cast(int, step))),  # /dev/shm may be small
             num_workers=min(MAX_READERS, usable_cores()),
-            worker_init_fn=lambda _: signal.signal(signal.SIGTERM, lambda *_: None),
+            worker_init_fn=lambda _: cast(None, signal.signal(signal.SIGTERM, lambda *_: None)),
             multiprocessing_context="fork",
         )
         return map(pickle.loads, readers)

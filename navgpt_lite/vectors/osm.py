@@ -66,7 +66,7 @@ class OsmLayer(VectorLayer):
         header = osmium.FileProcessor(self._file()).header
         box, self.generator = header.box(), header.get("generator")
         low, high = box.bottom_left, box.top_right
-        boxes = [(low.lon, low.lat, high.lon, high.lat)] if box.valid() else []
+        boxes = [[low.lon, low.lat, high.lon, high.lat]] if box.valid() else []
         if boxes and self._suffix in OPENERS:  # JOSM lists each download; osmium tells the first
             head = takewhile(lambda one: one.tag not in KINDS[1:], self.elements(Path(), None))
             boxes = [[float(one.attrib[n]) for n in SIDES] for one in head if one.tag == "bounds"]

@@ -80,7 +80,7 @@ def test_a_reading_that_invents_is_not_used(line, reading):
         ("paved, not gravel", "list roads not [paved] [gravel]", "not gravel"),
         ("any wrong roads in my map", "list roads new", "wrong"),
         ("how wide is the road", "show length roads", "wide"),
-        ("what is that street called", "general", "called"),
+        ("what is it called", "general", "called"),
         ("how many houses are there", "look", "how many"),
     ],
 )

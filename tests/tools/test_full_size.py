@@ -48,8 +48,8 @@ def narrow(tmp_path_factory):
 
 def test_the_gpu_check_notices_attention_that_crosses_samples(narrow, monkeypatch):
     assert all(check_gpu.check_kernels(narrow).values())
-    padded = attention.padded_packing
-    monkeypatch.setattr(attention, "padded_packing", lambda sizes, on: padded([sum(sizes)], on))
+    plain = attention.plain_packing
+    monkeypatch.setattr(attention, "plain_packing", lambda sizes: plain([sum(sizes)]))
     assert list(check_gpu.check_kernels(narrow).values()) == [False, False, True]
 
 
