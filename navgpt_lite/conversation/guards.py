@@ -2,7 +2,7 @@
 
 import re
 
-from navgpt_lite.conversation.query import QUOTE, SIDES, parse, unquoted
+from navgpt_lite.conversation.query import FORMATS, QUOTE, SIDES, parse, unquoted
 
 COUNTING = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
@@ -46,6 +46,7 @@ IMPLIED = {
     "confidence|sure|unsure": r"confiden\w+|how sure|\d+%",
     "most|least|show": r"(?:high|low|few|bigg|larg|small)est|(?<!at )most(?! of)|\w+ernmost",
     "nearest|traced|spacing|distance": r"nearest|closest",
+    "near|nearest|within|meets|neighbours|distance|traced|route|in|go": r"nearby|close by",
     "fastest|speed": r"fastest|quickest",
     "item": r"(?:second|third|2nd|3rd) (?:one|\w+est|most|least)",
     "junctions|crossings|spacing|summary": r"junctions?|intersections?|crossroads",
@@ -67,6 +68,7 @@ IMPLIED = {
     "speed": r"speed limits?|maxspeed",
     "density": r"density",
     "name|named|list|save": r"called|names?|(?:un)?named",
+    "not named|check": r"no names?|unnamed|nameless|without (?:a )?names?",
     "surface|traced": r"(?:un)?paved|asphalt|tarmac|gravel|dirt|concrete",
     "class|traced": r"residential|primary|secondary|tertiary|motorways?|tracks|service roads?",
     "save|wkt|geojson": r"save|export",
@@ -96,10 +98,11 @@ FOLLOW_UP = (
 )
 MOVING = r"(?:north|south|east|west)\w+|[ns][ew]|up|down|f[au]rther|more|again|keep|back|\d+"
 ON_ROUTE = r"^to|^from|i|me|we|if|route|way|trip|us(?:e|ing)|via|through|on|without|avoid\w*"
+REROUTE = r"try again|using|without|avoid\w*|(?:stick|keep)\w* to"
 # What no query can say, and the parser is apt to overlook.
 UNMEASURED = (
     r"(?<!-)wide[rst]*|widths?|narrowe[rst]+|steep\w*|busy|olde[rst]+|twice|times as|"
-    r"[cm]m|centimet\w+|inch(?:es)?|nautical|furlongs?"
+    r"invert\w*|[cm]m|centimet\w+|inch(?:es)?|nautical|furlongs?"
 )
 # What the vision-language model is never asked to guess.
 FACTS = (
@@ -160,6 +163,10 @@ def unused_words(reading: str, line: str, previous: str) -> list[str]:
             raise ValueError("nothing asks to move")
         elif query.verb == "save" and found("merge|combine", line) and found("new", query.text):
             raise ValueError("the known roads are wanted too")
+        elif re.search(r"^\w+ route .* roads ", query.text) and found(REROUTE, line):
+            raise ValueError("another route is wanted, and not some roads of this one")
+        elif "( roads )" in query.text:
+            raise ValueError("all the roads are no place")
         elif query.verb != "look":
             is_measured |= bool(query.steps) or query.verb in ("go", "pan")
     if not is_measured and _is_measurable(line):
@@ -194,7 +201,8 @@ def _unused_in_measuring(reading: str, line: str, previous: str) -> list[str]:
 
 def _is_measurable(text: str) -> bool:
     """Whether a text holds only words that a query can say, and so gives no cause to refuse."""
-    cues = [*LITERAL.values(), *IMPLIED.values(), SUBJECT, OVER, UNDER, "the|in|of|m|is|it|a|any"]
+    cues = [*LITERAL.values(), *IMPLIED.values(), SUBJECT, OVER, UNDER, FORMATS]
+    cues.append("the|in|of|m|is|it|a|any|loop")
     covered = " ".join(words for cue in cues for words in found(cue, unquoted(text)))
     return set(re.findall("[a-z]+", text)) <= set(re.findall("[a-z]+", covered))
 

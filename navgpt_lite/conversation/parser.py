@@ -26,7 +26,7 @@ BASE = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf62938
 WEIGHTS = Path(__file__).with_name("parser.safetensors")
 MAX_CHARACTERS, MAX_TOKENS = 500, 120  # of a line, and of its reading
 BEAMS = 5
-MIN_PROB = 0.02  # of any reading
+MIN_PROB, MIN_ANSWERED = 0.02, 0.3  # of any reading, and of one that is answered
 MIN_SHARE = 0.6  # of the probability of all that pass the guards: a wrong answer is worse than none
 HARMLESS = "cannot|unclear|about|help|thanks|manual|edit"  # these may have rivals
 WITHOUT_MODEL = {  # all that is read if the base model cannot be had
@@ -60,7 +60,7 @@ class Parser:
             return refusal or parse("unclear")
         best = next(iter(passed))
         alike = sum(prob for one, prob in passed.items() if _subject(one) == _subject(best))
-        if alike >= MIN_SHARE * sum(passed.values()) or re.match(HARMLESS, best):
+        if alike >= max(MIN_ANSWERED, MIN_SHARE * sum(passed.values())) or re.match(HARMLESS, best):
             return parse(best)
         is_typable = all(query.steps for query in parse(best))
         return [Query("doubt" if is_typable else "unclear", argument=best, text="unclear")]

@@ -6,6 +6,7 @@ which apply from left to right. Square brackets quote the user.
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Self
 
 NOUNS = "roads|segments|junctions|networks|blocks|neighbours|route"
@@ -159,6 +160,8 @@ def _steps(text: str) -> Steps:
     is_route = bool(steps) and steps[0].word in ("route", "from")
     if not (stops.count("from") == stops.count("to") == 1 if is_route else not stops):
         raise ValueError("a route, and only that, has a start and an end")
+    if any(one.kind == "noun" and two.kind == "stop" for one, two in combinations(steps[1:], 2)):
+        raise ValueError("a route's places come before the next noun")
     return tuple(steps)
 
 

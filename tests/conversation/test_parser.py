@@ -18,7 +18,7 @@ SAMPLE = 300  # of the conversations and patterns
 def read(line, *readings, previous=""):
     """Return what is made of a line if the model offers `readings`, likeliest first."""
     reader = parser.Parser()
-    reader.readings = lambda *_: [(parser.spaced(x), 0.5**n) for n, x in enumerate(readings, 1)]
+    reader.readings = lambda *_: [(parser.spaced(x), 0.4 - n / 25) for n, x in enumerate(readings)]
     (query,) = reader.read(line, previous, ["Elm Street"])
     return f"cannot use {unquoted(query.argument)}" if query.verb == "cannot" else query.text
 
@@ -58,6 +58,9 @@ def test_a_place_is_read_in_the_order_that_it_states(text):
         ("count the roads", "count roads in north"),
         ("how long is Elm Street", "show length roads [Elm Street] most speed"),
         ("from 1,2 to 3,4", "list route from [1,2] to [3,4] walk"),
+        ("from 1,2 to 3,4", "list route from [1,2] neighbours to [3,4]"),
+        ("1,2 to 3,4 using my map", "list route from [1,2] to [3,4] roads known"),
+        ("the farthest spot from a road", "list roads farthest ( roads )"),
     ],
 )
 def test_a_reading_that_invents_is_not_used(line, reading):
@@ -79,6 +82,8 @@ def test_a_reading_that_invents_is_not_used(line, reading):
         ("drop roads under 50 m", "list roads length < 50 m", "under 50"),
         ("paved, not gravel", "list roads not [paved] [gravel]", "not gravel"),
         ("any wrong roads in my map", "list roads new", "wrong"),
+        ("any new roads nearby", "list roads new", "nearby"),
+        ("roads with no name", "list roads named", "no name"),
         ("how wide is the road", "show length roads", "wide"),
         ("what is it called", "general", "called"),
         ("how many houses are there", "look", "how many"),
@@ -129,6 +134,12 @@ def test_a_reading_with_a_close_rival_is_shown_and_not_answered_and_can_be_typed
     chat.parser.readings = lambda *_: [(" count roads new", 0.4), (" count roads unseen", 0.3)]
     assert chat.ask("what is lacking").endswith("type it: count roads new")
     assert chat.previous == "unclear" and chat.ask("count roads new").startswith("Found 4 roads")
+
+
+def test_an_unlikely_reading_is_not_answered_even_with_no_rival(tmp_path):
+    chat = open_town(tmp_path)
+    chat.parser.readings = lambda *_: [(" count roads new", 0.1)]
+    assert chat.ask("what is lacking").startswith("I am not sure")
 
 
 def test_without_the_base_model_queries_and_the_papers_questions_are_answered(
