@@ -3,7 +3,7 @@
 python tools/train_parser.py BASE pairs.json.gz OUT [--held-out pairs.json.gz] [--start FILE]
 
 BASE is a folder with SmolLM2-135M-Instruct. OUT gets parser.safetensors, which belongs in
-navgpt_lite/conversation/. It needs only torch and transformers, and uses a GPU if there is one.
+navgpt_lite/conversation/. It uses a GPU if there is one.
 """
 
 import argparse
@@ -20,6 +20,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from navgpt_lite.model.device import pick_device, pick_dtype
+
 RANK, WARM_UP = 8, 0.04
 SCALE = 2  # of the low-rank update. The saved B includes it
 SORTED_BATCHES = 16  # pairs are sorted by length within this many batches, to save padding
@@ -29,9 +31,9 @@ Encoded = tuple[list[int], int]  # the tokens of a pair, and how many are its pr
 class Tuned(nn.Module):
     """LoRA with one A and one B for each kind of linear layer, stacked over the depth."""
 
-    def __init__(self, base: Path) -> None:
+    def __init__(self, base: Path, dtype: torch.dtype) -> None:
         super().__init__()
-        self.lm = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+        self.lm = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
         self.lm.requires_grad_(False)
         layers = self.lm.model.layers
         self.kinds = [name for name, one in layers[0].named_modules() if isinstance(one, nn.Linear)]
@@ -51,7 +53,8 @@ class Tuned(nn.Module):
         ]
         rows, columns = torch.tensor(places).to(device).T
         for linears, a, b in zip(self.linears, self.a, self.b, strict=True):
-            for linear, down, up in zip(linears, a.bfloat16().mT, b.bfloat16().mT, strict=True):
+            downs, ups = a.to(self.lm.dtype).mT, b.to(self.lm.dtype).mT
+            for linear, down, up in zip(linears, downs, ups, strict=True):
                 linear.forward = partial(_adapted, linear.weight, down, up)
         states = self.lm.model(input_ids=tokens, use_cache=False).last_hidden_state
         return self.lm.lm_head(states[rows, columns - 1]).float(), tokens[rows, columns], rows
@@ -115,7 +118,8 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length
-    model = Tuned(args.base).to("cuda" if torch.cuda.is_available() else "cpu")
+    device = pick_device()
+    model = Tuned(args.base, pick_dtype(device)).to(device)
     if args.start:
         model.load(args.start)
     pairs, trained = read_pairs(args.pairs, args.base), [*model.a, *model.b]
