@@ -274,6 +274,7 @@ def test_counts_and_keys_cover_every_page(open_tab):
         press(tab, "Shift+A", 3, 0)
         expect(tab.get_by_text("far.tif")).to_be_visible()
         press(tab, "u", 0, 0)
+        tab.wait_for_url(lambda url: url.endswith("district=1"))
         tab.reload()
         expect(tab.get_by_text(IMAGE)).to_be_visible()
 
