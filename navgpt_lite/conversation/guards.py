@@ -73,6 +73,9 @@ IMPLIED = {
     "class|traced": r"residential|primary|secondary|tertiary|motorways?|tracks|service roads?",
     "save|wkt|geojson": r"save|export",
     "wkt": r"wkt",
+    "here|junctions": r"this (?:point|spot)",
+    ";": r"difference",
+    "route|heading|direction": r"directions",
     "<=|not|check": r"or (?:less|fewer|under|lower|below)|at most|no (?:more|longer) than",
     ">=|not|check": r"or (?:more|over|higher|above)|at least",
     "show|count(?!.* length)|route": r"add up",
@@ -87,7 +90,10 @@ IMPLIED = {
     # "Not in my map" is `new`, and "not under 5 m" is `>= 5 m`.
     "not|new|unseen|deadend|networks|check|least|unsure|known|distance|[<>]=?": NOT,
 }
-RANKING = r"\w*(?:est|most)|least|top|first|best|worst|(?:sort|rank|order|desc|asc|max|min)\w*"
+RANKING = (
+    r"\w*(?:est|most)|least|top|first|best|worst|(?:sort|rank|order|desc|asc)\w*|"
+    r"(?:max|min)(?:imum)?"
+)
 # A line with a subject and no sign of a follow-up is a whole question.
 SUBJECT = r"roads?|streets?|segments?|junctions?|intersections?|network|ends|summary|\[.+\]"
 THOSE = r"they|them|their|th[eo]se|(?:the|which|that) one(?!.way)|what(?:'?s| is) left"
@@ -102,7 +108,8 @@ REROUTE = r"try again|using|without|avoid\w*|(?:stick|keep)\w* to"
 # What no query can say, and the parser is apt to overlook.
 UNMEASURED = (
     r"(?<!-)wide[rst]*|widths?|narrowe[rst]+|steep\w*|busy|olde[rst]+|twice|times as|"
-    r"invert\w*|[cm]m|centimet\w+|inch(?:es)?|nautical|furlongs?"
+    r"invert\w*|[cm]m|centimet\w+|inch(?:es)?|nautical|furlongs?|epsg\W?\d+|reproject\w*|"
+    r"where (?:i|we) w(?:as|ere)|(?:previous|last) (?:view|place|tile)"
 )
 # What the vision-language model is never asked to guess.
 FACTS = (

@@ -51,7 +51,7 @@ class Parser:
         refusal = None
         for text, prob in self.readings(previous, line):
             with suppress(ValueError):
-                reading = as_typed(with_unit(text.strip(), line), f"{line} {previous}")
+                reading = as_typed(with_unit(text.strip().lower(), line), f"{line} {previous}")
                 if not (unused := unused_words(reading, line, previous)):
                     passed[reading] = passed.get(reading, 0) + prob
                 elif not (passed or refusal):

@@ -61,6 +61,7 @@ def test_a_place_is_read_in_the_order_that_it_states(text):
         ("from 1,2 to 3,4", "list route from [1,2] neighbours to [3,4]"),
         ("1,2 to 3,4 using my map", "list route from [1,2] to [3,4] roads known"),
         ("the farthest spot from a road", "list roads farthest ( roads )"),
+        ("which are missing a maxspeed", "list roads new most speed"),
     ],
 )
 def test_a_reading_that_invents_is_not_used(line, reading):
@@ -85,6 +86,9 @@ def test_a_reading_that_invents_is_not_used(line, reading):
         ("any new roads nearby", "list roads new", "nearby"),
         ("roads with no name", "list roads named", "no name"),
         ("how wide is the road", "show length roads", "wide"),
+        ("a shapefile in EPSG:2154", "save roads to shp", "epsg:2154"),
+        ("go back to where I was", "go whole", "where i was"),
+        ("what is near this point", "list roads near middle", "this point"),
         ("what is it called", "general", "called"),
         ("how many houses are there", "look", "how many"),
     ],
@@ -97,6 +101,12 @@ def test_a_reading_may_take_from_the_previous_query_and_gets_its_case_back():
     previous, reading = "list roads length > 50 m", "save roads length > 50 m to [My Roads.gpkg]"
     assert read("save those to 'My Roads.gpkg'", reading, previous=previous) == reading
     assert read("the five longest", "list roads most length 5") == "list roads most length 5"
+
+
+def test_a_reading_in_capitals_is_understood():
+    reader = parser.Parser()
+    reader.readings = lambda *_: [(" about map", 0.9), (" About map", 0.05)]
+    assert reader.read("which columns has my map", "") == parse("about map")
 
 
 def test_the_likeliest_reading_that_passes_the_guards_is_used():
