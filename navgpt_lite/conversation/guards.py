@@ -105,11 +105,13 @@ FOLLOW_UP = (
 MOVING = r"(?:north|south|east|west)\w+|[ns][ew]|up|down|f[au]rther|more|again|keep|back|\d+"
 ON_ROUTE = r"^to|^from|i|me|we|if|route|way|trip|us(?:e|ing)|via|through|on|without|avoid\w*"
 REROUTE = r"try again|using|without|avoid\w*|(?:stick|keep)\w* to"
+MERGE = r"merge|combine|together|(?:my|our|the) map (?:and|plus)"
 # What no query can say, and the parser is apt to overlook.
 UNMEASURED = (
     r"(?<!-)wide[rst]*|widths?|narrowe[rst]+|steep\w*|busy|olde[rst]+|twice|times as|"
     r"invert\w*|[cm]m|centimet\w+|inch(?:es)?|nautical|furlongs?|epsg\W?\d+|reproject\w*|"
-    r"where (?:i|we) w(?:as|ere)|(?:previous|last) (?:view|place|tile)"
+    r"where (?:i|we) w(?:as|ere)|(?:previous|last) (?:view|place|tile)|recall|precision|"
+    r"(?:lower|raise) the threshold|any (?:shorter|quicker|faster)(?! th[ae]n)"
 )
 # What the vision-language model is never asked to guess.
 FACTS = (
@@ -168,7 +170,7 @@ def unused_words(reading: str, line: str, previous: str) -> list[str]:
             return found(FACTS, line)
         elif query.verb == "pan" and not found(f"{SIDES}|{MOVING}", line):
             raise ValueError("nothing asks to move")
-        elif query.verb == "save" and found("merge|combine", line) and found("new", query.text):
+        elif query.verb == "save" and found(MERGE, line) and found("new", query.text):
             raise ValueError("the known roads are wanted too")
         elif re.search(r"^\w+ route .* roads ", query.text) and found(REROUTE, line):
             raise ValueError("another route is wanted, and not some roads of this one")
@@ -216,10 +218,11 @@ def _is_measurable(text: str) -> bool:
 
 def _turned_round(reading: str, line: str) -> list[str]:
     """Return the comparisons and the negations that a reading has the wrong way round."""
-    wrong = []
+    bounds = reading.replace("not within", ">").replace("within", "<")
+    wrong = found(rf"^(?:{DROP}) the \w+est", line) if found("most|least", reading) else []
     for match in re.finditer(rf"\b(no |not )?(?:({OVER})|{UNDER}) ?({NUMBER})", line):
         is_negated = bool(match[1] or found(DROP, line[: match.start()]))
-        signs = re.findall(rf"([<>])=? {re.escape(match[3])}(?![\d.])", reading)
+        signs = re.findall(rf"([<>])=? {re.escape(match[3])}(?![\d.])", bounds)
         if signs and (">" if bool(match[2]) != is_negated else "<") not in signs:
             wrong.append(match[0])
     for match in re.finditer(rf"\b(?:{NOT})[ -](?:the |an? )?\[?(\w+)", line):

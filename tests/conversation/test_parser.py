@@ -61,6 +61,7 @@ def test_a_place_is_read_in_the_order_that_it_states(text):
         ("from 1,2 to 3,4", "list route from [1,2] neighbours to [3,4]"),
         ("1,2 to 3,4 using my map", "list route from [1,2] to [3,4] roads known"),
         ("the farthest spot from a road", "list roads farthest ( roads )"),
+        ("save our map and the new roads to a.shp", "save roads new to [a.shp]"),
         ("which are missing a maxspeed", "list roads new most speed"),
     ],
 )
@@ -89,6 +90,9 @@ def test_a_reading_that_invents_is_not_used(line, reading):
         ("a shapefile in EPSG:2154", "save roads to shp", "epsg:2154"),
         ("go back to where I was", "go whole", "where i was"),
         ("what is near this point", "list roads near middle", "this point"),
+        ("drop roads under 20 m", "list roads within 20 m ( roads new )", "under 20"),
+        ("remove the shortest", "list roads least length", "remove the shortest"),
+        ("what recall do you get", "list roads known", "recall"),
         ("what is it called", "general", "called"),
         ("how many houses are there", "look", "how many"),
     ],
