@@ -105,6 +105,7 @@ FOLLOW_UP = (
 MOVING = r"(?:north|south|east|west)\w+|[ns][ew]|up|down|f[au]rther|more|again|keep|back|\d+"
 ON_ROUTE = r"^to|^from|i|me|we|if|route|way|trip|us(?:e|ing)|via|through|on|without|avoid\w*"
 REROUTE = r"try again|using|without|avoid\w*|(?:stick|keep)\w* to"
+FILE = rf"[^\s'\"]+\.(?:{FORMATS})"
 MERGE = r"merge|combine|together|(?:my|our|the) map (?:and|plus)"
 # What no query can say, and the parser is apt to overlook.
 UNMEASURED = (
@@ -131,8 +132,10 @@ def stands_alone(line: str, previous: str) -> bool:
     return bool(found(SUBJECT, line)) and not found(leans, line)
 
 
-def with_unit(reading: str, line: str) -> str:
-    """Return a reading with the unit that a line ends in, such as "in feet", if it has none."""
+def completed(reading: str, line: str) -> str:
+    """Return a reading with the file or the unit that a line ends in, if it has none."""
+    if name := re.search(rf"(?i)\b(?:to|as|into|called|named) ({FILE})\W*$", line):
+        return re.sub(rf"^(save .* to) (?:{FORMATS})$", lambda x: f"{x[1]} [{name[1]}]", reading)
     for unit in ("km", "mi", "yd", "ft"):
         cue = next(cue for words, cue in LITERAL.items() if words.startswith(unit))
         if found(rf"in (?:{cue})\W*$", line) and re.match("(list|count|show) (?!.* as )", reading):
@@ -188,6 +191,8 @@ def _unused_in_measuring(reading: str, line: str, previous: str) -> list[str]:
     for quote in sorted(re.findall(QUOTE, reading), key=len, reverse=True):
         line = re.sub(rf"\[?(?<!\w){re.escape(unquoted(quote))}(?!\w)\]?", " ", line)
     unused += map(unquoted, re.findall(QUOTE, line))
+    if re.search(rf"save .* to (?:{FORMATS})\b", reading):
+        unused += re.findall(rf"{FILE}\b", line)
     line, reading, previous = (re.sub(QUOTE, " ", text) for text in (line, reading, previous))
 
     given = _numbers(f"{line} {previous}") | set(map(NUMBER_WORDS.get, found("[a-z]+", line)))

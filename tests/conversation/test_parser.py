@@ -107,6 +107,12 @@ def test_a_reading_may_take_from_the_previous_query_and_gets_its_case_back():
     assert read("the five longest", "list roads most length 5") == "list roads most length 5"
 
 
+def test_a_file_that_the_line_names_is_the_one_written():
+    reading = "save roads to geojson"
+    assert read("save the roads to C.geojson", reading) == "save roads to [C.geojson]"
+    assert read("save c.geojson please", reading) == "cannot use c.geojson"
+
+
 def test_a_reading_in_capitals_is_understood():
     reader = parser.Parser()
     reader.readings = lambda *_: [(" about map", 0.9), (" About map", 0.05)]
