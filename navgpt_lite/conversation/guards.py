@@ -52,7 +52,7 @@ IMPLIED = {
     "junctions|crossings|spacing|summary": r"junctions?|intersections?|crossroads",
     "arms": r"(?:three|four|3|4).?ways?|t.junctions?",
     "deadend": r"dead.?ends?|cul.de.sacs?|dangl\w+|one way in",
-    "unseen": r"wrong|no longer (?:there|exists?)|disappeared|undetected",
+    "unseen": r"wrong|no longer (?:there|exists?)|disappeared|undetected|recall",
     "new|predicted|unseen|known|named": (
         r"(?<!merge the )(?<!combine the )(?:mis+ing(?! an? )|unmapped|new (?:road|street|one)s?)"
     ),
@@ -74,8 +74,9 @@ IMPLIED = {
     "save|wkt|geojson": r"save|export",
     "wkt": r"wkt",
     "here|junctions": r"this (?:point|spot)",
-    ";": r"difference",
-    "route|heading|direction": r"directions",
+    # A comparison takes two queries, or one with two subjects.
+    ";|or": r"(?<!set )difference|any (?:shorter|quicker|faster)(?! th[ae]n)",
+    "route|heading|direction|oneway": r"directions",
     "<=|not|check": r"or (?:less|fewer|under|lower|below)|at most|no (?:more|longer) than",
     ">=|not|check": r"or (?:more|over|higher|above)|at least",
     "show|count(?!.* length)|route": r"add up",
@@ -92,7 +93,7 @@ IMPLIED = {
 }
 RANKING = (
     r"\w*(?:est|most)|least|top|first|best|worst|(?:sort|rank|order|desc|asc)\w*|"
-    r"(?:max|min)(?:imum)?"
+    r"(?:max|min)(?:imum|imal)?|record"
 )
 # A line with a subject and no sign of a follow-up is a whole question.
 SUBJECT = r"roads?|streets?|segments?|junctions?|intersections?|network|ends|summary|\[.+\]"
@@ -106,13 +107,13 @@ MOVING = r"(?:north|south|east|west)\w+|[ns][ew]|up|down|f[au]rther|more|again|k
 ON_ROUTE = r"^to|^from|i|me|we|if|route|way|trip|us(?:e|ing)|via|through|on|without|avoid\w*"
 REROUTE = r"try again|using|without|avoid\w*|(?:stick|keep)\w* to"
 FILE = rf"[^\s'\"]+\.(?:{FORMATS})"
-MERGE = r"merge|combine|together|(?:my|our|the) map (?:and|plus)"
+MERGE = r"merge|combine|together with|(?:save|export|write) (?:my|our|the) map (?:and|plus)"
 # What no query can say, and the parser is apt to overlook.
 UNMEASURED = (
     r"(?<!-)wide[rst]*|widths?|narrowe[rst]+|steep\w*|busy|olde[rst]+|twice|times as|"
     r"invert\w*|[cm]m|centimet\w+|inch(?:es)?|nautical|furlongs?|epsg\W?\d+|reproject\w*|"
-    r"where (?:i|we) w(?:as|ere)|(?:previous|last) (?:view|place|tile)|recall|precision|"
-    r"(?:lower|raise) the threshold|any (?:shorter|quicker|faster)(?! th[ae]n)"
+    r"where (?:i|we) w(?:as|ere)|(?:previous|last) (?:view|place|tile)|precision|"
+    r"(?:lower|raise) the threshold"
 )
 # What the vision-language model is never asked to guess.
 FACTS = (
@@ -132,7 +133,7 @@ def stands_alone(line: str, previous: str) -> bool:
     return bool(found(SUBJECT, line)) and not found(leans, line)
 
 
-def completed(reading: str, line: str) -> str:
+def with_file_or_unit(reading: str, line: str) -> str:
     """Return a reading with the file or the unit that a line ends in, if it has none."""
     if name := re.search(rf"(?i)\b(?:to|as|into|called|named) ({FILE})\W*$", line):
         return re.sub(rf"^(save .* to) (?:{FORMATS})$", lambda x: f"{x[1]} [{name[1]}]", reading)

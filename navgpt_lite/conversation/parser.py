@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from navgpt_lite.conversation.guards import as_typed, completed, stands_alone, unused_words
+from navgpt_lite.conversation.guards import as_typed, stands_alone, unused_words, with_file_or_unit
 from navgpt_lite.conversation.query import Query, parse
 from navgpt_lite.errors import UserError
 from navgpt_lite.model.device import pick_device, pick_dtype
@@ -51,7 +51,8 @@ class Parser:
         refusal = None
         for text, prob in self.readings(previous, line):
             with suppress(ValueError):
-                reading = as_typed(completed(text.strip().lower(), line), f"{line} {previous}")
+                reading = with_file_or_unit(text.strip().lower(), line)
+                reading = as_typed(reading, f"{line} {previous}")
                 if not (unused := unused_words(reading, line, previous)):
                     passed[reading] = passed.get(reading, 0) + prob
                 elif not (passed or refusal):

@@ -93,6 +93,8 @@ def test_a_reading_that_invents_is_not_used(line, reading):
         ("drop roads under 20 m", "list roads within 20 m ( roads new )", "under 20"),
         ("remove the shortest", "list roads least length", "remove the shortest"),
         ("what recall do you get", "list roads known", "recall"),
+        ("is 1,2 to 3,4 any shorter", "list route from [1,2] to [3,4]", "any shorter"),
+        ("give me directions", "list roads", "directions"),
         ("what is it called", "general", "called"),
         ("how many houses are there", "look", "how many"),
     ],
@@ -105,6 +107,21 @@ def test_a_reading_may_take_from_the_previous_query_and_gets_its_case_back():
     previous, reading = "list roads length > 50 m", "save roads length > 50 m to [My Roads.gpkg]"
     assert read("save those to 'My Roads.gpkg'", reading, previous=previous) == reading
     assert read("the five longest", "list roads most length 5") == "list roads most length 5"
+
+
+@pytest.mark.parametrize(
+    ("line", "reading"),
+    [
+        ("what is the recall on my map", "count roads unseen"),
+        ("the difference between gravel and dirt", "show length roads [gravel] or [dirt]"),
+        ("which allow both directions", "list roads not oneway"),
+        ("the road of minimal length", "list roads least length"),
+        ("put the new roads together in a.gpkg", "save roads new to [a.gpkg]"),
+        ("save those missing from my map and call it a.gpkg", "save roads new to [a.gpkg]"),
+    ],
+)
+def test_a_right_reading_passes_the_guards(line, reading):
+    assert read(line, reading) == reading
 
 
 def test_a_file_that_the_line_names_is_the_one_written():
